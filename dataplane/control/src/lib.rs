@@ -1,0 +1,13 @@
+//! The blocking client of the meta server.
+//!
+//! Read [`MetaClient`] first.
+//!
+//! A connection carries one request at a time, and every wait has a time-out. A client talks to one
+//! cluster for life. It knows nothing of sessions or leases, and leaves retrying to its caller.
+
+mod client;
+mod connection;
+mod error;
+
+pub use client::MetaClient;
+pub use error::CallError;
