@@ -1,0 +1,90 @@
+//! The meta server's protocol. Each [`Request`] frame is answered by one [`Response`] frame.
+
+mod error;
+mod namespace;
+mod session;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{error::MetaError, namespace::*, session::*};
+use crate::{Ino, Layout, Lock, NodeStatus, RequestId, VolumeId, VolumeInfo, VolumeSpec};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// [`Reply::Volume`]: the existing one, if its name and policy match and it is large enough.
+    CreateVolume(VolumeSpec),
+    /// [`Reply::Done`], also when there is no such volume.
+    DeleteVolume(VolumeId),
+    /// [`Reply::Volume`]. Sets the quota, which may then be below what is used.
+    ResizeVolume {
+        volume: VolumeId,
+        capacity: u64,
+    },
+    /// [`Reply::Volume`], or [`MetaError::NoVolume`].
+    FindVolume {
+        name: String,
+    },
+    /// [`Reply::Volume`].
+    GetVolume(VolumeId),
+    /// [`Reply::Volumes`]: one page, in id order; empty at the end.
+    ListVolumes {
+        after: Option<VolumeId>,
+    },
+    /// [`Reply::Nodes`]: every node that has ever joined.
+    ListNodes,
+
+    /// [`Reply::Joined`].
+    Join(Join),
+    /// [`Reply::Events`], as soon as there are any, else after a short wait. Acknowledges every
+    /// event up to number `acknowledged`, and renews the node's leases.
+    Poll {
+        ticket: Ticket,
+        acknowledged: u64,
+    },
+    /// [`Reply::Orders`].
+    Heartbeat {
+        ticket: Ticket,
+        heartbeat: Heartbeat,
+    },
+    /// [`Reply::Done`]. A planned stop: the leases end now, and the session waits longer.
+    Leave(Ticket),
+
+    Query {
+        ticket: Ticket,
+        volume: VolumeId,
+        query: Query,
+    },
+    /// [`Reply::Changed`], once no other node can still see the state before it. A repeat of `id`
+    /// gets the first one's reply, with `repeat` set.
+    Change {
+        ticket: Ticket,
+        volume: VolumeId,
+        id: RequestId,
+        change: Change,
+    },
+    /// [`Reply::Done`], once every change so far would survive a power cut.
+    Sync,
+}
+
+pub type Response = Result<Reply, MetaError>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Volume(VolumeInfo),
+    Volumes(Vec<VolumeInfo>),
+    Nodes(Vec<NodeStatus>),
+    Joined(Joined),
+    Events(Events),
+    Orders(Orders),
+    Inode(Inode),
+    Absent,
+    Listing(Listing),
+    Layout(Layout),
+    Bytes(Vec<u8>),
+    Names(Vec<Vec<u8>>),
+    Conflict(Option<Lock>),
+    Locks(Vec<(Ino, Lock)>),
+    Flag(bool),
+    Changed(Changed),
+}

@@ -1,0 +1,35 @@
+//! What one agent asks of another, beside the bytes of a block.
+
+use std::{net::SocketAddr, ops::Range};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BlockId, TierName};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PeerCommand {
+    /// Fetch this block from the agent at `from`, and keep it as a replica in one of `tiers`.
+    Replicate {
+        block: BlockId,
+        span: Range<u32>,
+        from: SocketAddr,
+        tiers: Vec<TierName>,
+        durable: bool,
+    },
+    /// Answer once these replicas would survive a power cut.
+    Persist { blocks: Vec<BlockId> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum PeerError {
+    #[error("the node does not hold the block")]
+    Missing,
+    #[error("the node's copy is damaged")]
+    Damaged,
+    #[error("the node's tiers are full")]
+    NoRoom,
+    #[error("the node is busy")]
+    Busy,
+    #[error("{0:?}")]
+    Failed(String),
+}

@@ -1,0 +1,93 @@
+//! What a node says about itself, for placement and for people. Counters start with the agent.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Medium, NodeId, NodeName, TierName, VolumeInfo};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TierReport {
+    pub name: TierName,
+    pub medium: Medium,
+    pub capacity: u64,
+    /// Replicas, cached copies and the tier's own records.
+    pub used: u64,
+    /// Room for new replicas, counting what eviction could free.
+    pub available: u64,
+    /// Bytes that wait to be written back to NVMe.
+    pub dirty: u64,
+    /// Bytes served from this tier.
+    pub read_bytes: u64,
+    /// Why the tier takes no data, with the remedy.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkReport {
+    pub tcp: Traffic,
+    pub rdma: Traffic,
+    /// The ports in use, such as `mlx5_0:1 (RoCE v2, GID 3)`.
+    pub rdma_ports: Vec<String>,
+    /// Why this node uses no RDMA, with the remedy.
+    pub rdma_off: Option<String>,
+    /// Peers that are not reached by the fastest path, each with the reason.
+    pub peer_problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PassthroughReport {
+    pub opens: u64,
+    /// The sizes of the files opened: the kernel does not say how much of them was read.
+    pub file_bytes: u64,
+    /// Why this node uses no passthrough, with the remedy.
+    pub off: Option<String>,
+}
+
+/// Where this node's readers found their bytes, passthrough aside.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadReport {
+    pub dram_bytes: u64,
+    pub nvme_bytes: u64,
+    pub remote_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub tiers: Vec<TierReport>,
+    pub reads: ReadReport,
+    pub passthrough: PassthroughReport,
+    pub network: NetworkReport,
+    /// Blocks that failed their checksum, on a disk or on a wire.
+    pub damaged_blocks: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub id: NodeId,
+    pub name: NodeName,
+    pub zone: Option<String>,
+    /// Where its agent serves blocks.
+    pub address: SocketAddr,
+    /// Whether it has been heard from lately.
+    pub up: bool,
+    /// As of its last heartbeat.
+    pub report: NodeReport,
+}
+
+/// What `tierline status` shows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeStatus {
+    pub volume: VolumeInfo,
+    /// False for scratch space: no tier of the volume survives a power cut.
+    pub durable: bool,
+    /// The node that serves the mount that was asked.
+    pub node: NodeName,
+    pub nodes: Vec<NodeStatus>,
+}

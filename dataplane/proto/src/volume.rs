@@ -1,0 +1,41 @@
+//! A volume: one namespace, with a quota and a policy for its blocks.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{TierName, VolumeId};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeSpec {
+    /// Unique in the cluster, and at most 253 bytes.
+    pub name: String,
+    /// The quota in bytes. It counts each stored byte of each named file once.
+    pub capacity: u64,
+    /// The tiers that may hold its blocks; empty means all.
+    pub tiers: Vec<TierName>,
+    /// The copies to write, where that many nodes have room.
+    pub replicas: u8,
+    /// With fewer copies than this, a write fails.
+    pub min_replicas: u8,
+    pub passthrough: bool,
+}
+
+impl VolumeSpec {
+    /// A volume with the default policy.
+    pub fn new(name: impl Into<String>, capacity: u64) -> Self {
+        let name = name.into();
+        Self { name, capacity, tiers: Vec::new(), replicas: 2, min_replicas: 1, passthrough: true }
+    }
+
+    pub fn allows(&self, tier: &TierName) -> bool {
+        self.tiers.is_empty() || self.tiers.contains(tier)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeInfo {
+    pub id: VolumeId,
+    pub spec: VolumeSpec,
+    /// Bytes that count against the quota.
+    pub used: u64,
+    pub inodes: u64,
+}
