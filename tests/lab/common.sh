@@ -2,7 +2,11 @@
 # shellcheck shell=bash
 
 # Downloads, tools and images live outside the checkout, so that a fresh clone reuses them.
-cache=${TIERLINE_CACHE:-/var/cache/tierline}
+if ((EUID == 0)); then
+    cache=${TIERLINE_CACHE:-/var/cache/tierline}
+else
+    cache=${TIERLINE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tierline}
+fi
 
 die() {
     echo "${0##*/}: $*" >&2
@@ -75,6 +79,8 @@ conda_env() {
 conda_env_once() {
     local prefix=$cache/$1
     [[ $(cat "$prefix/.packages" 2>/dev/null) == "${*:2}" ]] && return
+    # Pods run it as other users.
+    umask 022
     rm -rf "$prefix" &&
         bounded 240 micromamba create -q -y -p "$prefix" -c conda-forge "${@:2}" &&
         echo "${*:2}" >"$prefix/.packages"

@@ -37,5 +37,5 @@ down() {
         within 20 has_ended "/proc/$lab" || die "the lab (process $lab) still runs 20 s after SIGKILL"
     fi
     within 5 remove_cgroups "$cgroup" || die "cannot remove the cgroups $cgroup"
-    bounded 20 rm -rf --one-file-system "$state"
+    bounded 60 rm -rf --one-file-system "$state"
 }

@@ -1,0 +1,53 @@
+//! Developer commands. Read [`suites::SUITES`] first: it lists all that is tested.
+//!
+//! A run always ends. Each step has a deadline, reads nothing, and writes only to a log file, so
+//! that not even a process that cannot be killed holds the caller's pipes.
+
+mod artifacts;
+mod options;
+mod report;
+mod run;
+mod session;
+mod step;
+mod suites;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+
+use options::Options;
+use run::Run;
+
+const USAGE: &str = "\
+usage: cargo xtask test [--quick] [SUITE...] [-- FILTER]
+       cargo xtask demo
+
+test   installs what is missing, builds once, and runs the suites (default: all)
+       --quick leaves out those that need a lab; FILTER picks tests by name
+demo   trains, checkpoints and resumes a PyTorch job in a three-node cluster";
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match dispatch(&arguments) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("{error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn dispatch(arguments: &[String]) -> Result<bool> {
+    match arguments {
+        [verb, rest @ ..] if verb == "test" => {
+            let options = Options::parse(rest)?;
+            let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
+            let report = Run::new(options.filter, !in_ci)?.suites(&options.suites);
+            print!("\n{report}");
+            Ok(report.succeeded())
+        }
+        [verb] if verb == "demo" => Ok(Run::new(None, false)?.suites(&[&suites::DEMO]).succeeded()),
+        _ => bail!(USAGE),
+    }
+}

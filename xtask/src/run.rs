@@ -1,0 +1,241 @@
+//! A run: install, build once, and take each suite through its steps.
+
+use std::env;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::artifacts::{self, Artifact};
+use crate::report::{Report, Row};
+use crate::session;
+use crate::step::Step;
+use crate::suites::{self, Line, Suite, Work};
+
+/// No step but a clean-up runs past this, whatever its own deadline.
+const RUN_MINUTES: u64 = 60;
+const BUILD_MINUTES: u64 = 30;
+const INSTALL_MINUTES: u64 = 12;
+const CLEAN_UP_MINUTES: u64 = 2;
+
+/// The variables by which tests find the built binaries.
+const BINARIES: [(&str, &str); 3] = [
+    ("tierline", "TIERLINE_BIN"),
+    ("tierline-operator", "TIERLINE_OPERATOR_BIN"),
+    ("tierline-csi", "TIERLINE_CSI_BIN"),
+];
+
+pub struct Run {
+    root: PathBuf,
+    logs: PathBuf,
+    steps: u32,
+    deadline: Instant,
+    filter: Option<String>,
+    may_skip: bool,
+    features: &'static str,
+    built: Vec<Artifact>,
+}
+
+impl Run {
+    pub fn new(filter: Option<String>, may_skip: bool) -> Result<Self> {
+        session::catch_interrupts();
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?;
+        let logs = root.join("target/test-logs");
+        if logs.exists() {
+            fs::remove_dir_all(&logs).with_context(|| format!("cannot clear {logs:?}"))?;
+        }
+        fs::create_dir_all(&logs).with_context(|| format!("cannot create {logs:?}"))?;
+        let deadline = Instant::now() + minutes(RUN_MINUTES);
+        let features = "--features tierline/rdma";
+        Ok(Self { root, logs, steps: 0, deadline, filter, may_skip, features, built: Vec::new() })
+    }
+
+    pub fn suites(mut self, suites: &[&Suite]) -> Report {
+        let compile = suites.iter().any(|suite| !matches!(suite.work, Work::Lint(_)));
+        let mut report = Report::default();
+        report.0.push(timed("rdma", |row| {
+            if !self.install(&[suites::INSTALL_RDMA], row) {
+                self.features = "";
+            }
+        }));
+        if compile && report.succeeded() {
+            report.0.push(timed("build", |row| {
+                self.build().unwrap_or_else(|e| row.fail(format!("{e:#}")))
+            }));
+        }
+        if report.succeeded() {
+            for suite in suites.iter().take_while(|_| !session::interrupted()) {
+                report.0.push(timed(suite.name, |row| self.suite(suite, row)));
+            }
+        }
+        if session::interrupted() {
+            report.0.push(timed("run", |row| row.fail("interrupted".into())));
+        }
+        report
+    }
+
+    fn build(&mut self) -> Result<()> {
+        let messages = self.logs.join("build.json");
+        let line = format!("cargo build --workspace --all-targets --locked {}", self.features);
+        let mut step = self.step(&line, BUILD_MINUTES);
+        step.command.arg("--message-format=json-render-diagnostics");
+        step.output = Some(File::create(&messages)?);
+        self.perform(&line, step)?;
+        self.built = artifacts::parse(&fs::read_to_string(messages)?)?;
+        Ok(())
+    }
+
+    fn suite(&mut self, suite: &Suite, row: &mut Row) {
+        if let Some(why) = obstacle(suite) {
+            return self.skip(why, row);
+        }
+        if !self.install(suite.install, row) {
+            return;
+        }
+        let steps = self.plan(suite);
+        if steps.is_empty() {
+            row.fail("the build made no tests for this suite".into());
+        }
+        for (title, step) in steps.into_iter().take_while(|_| !session::interrupted()) {
+            let outcome = self.perform(&title, step);
+            // A step that could not start has no log, and its outcome says so.
+            row.count(&String::from_utf8_lossy(&fs::read(self.log()).unwrap_or_default()), outcome);
+        }
+        if let Some(line) = suite.clean_up {
+            let step = Step { interruptible: false, ..self.step(line, CLEAN_UP_MINUTES) };
+            self.perform(line, step).unwrap_or_else(|error| row.fail(format!("{error:#}")));
+        }
+    }
+
+    fn plan(&self, suite: &Suite) -> Vec<(String, Step)> {
+        let titled = |line: &str| (line.to_owned(), self.step(line, suite.minutes));
+        let features = self.features;
+        let mut steps: Vec<_> = match suite.work {
+            Work::Lint(others) => {
+                let clippy =
+                    format!("cargo clippy --workspace --all-targets {features} -- -D warnings");
+                return ["cargo fmt --all --check", &clippy]
+                    .iter()
+                    .chain(others)
+                    .map(|line| titled(line))
+                    .collect();
+            }
+            Work::OtherPackages => {
+                let mut steps =
+                    self.test_programs(suite, |package| !suites::has_own_suite(package));
+                steps.push(titled(&format!("cargo test --quiet --doc --workspace {features}")));
+                steps
+            }
+            Work::Package(name) => self.test_programs(suite, |package| package == name),
+            Work::Script(line) => vec![titled(line)],
+        };
+        for (_, step) in &mut steps {
+            step.command.args(&self.filter);
+        }
+        steps
+    }
+
+    fn test_programs(&self, suite: &Suite, wanted: impl Fn(&str) -> bool) -> Vec<(String, Step)> {
+        let tests = self.built.iter().filter(|built| built.is_test && wanted(&built.package));
+        tests
+            .map(|test| {
+                let mut command = self.command(&test.program);
+                command.current_dir(&test.folder).env("CARGO_MANIFEST_DIR", &test.folder);
+                let title = format!("tests of {} ({})", test.package, test.name);
+                (title, Step::new(command, minutes(suite.minutes)))
+            })
+            .collect()
+    }
+
+    /// Returns whether all is installed. Without root, a failure is only a reason to skip.
+    fn install(&mut self, lines: &[Line], row: &mut Row) -> bool {
+        let outcome =
+            lines.iter().try_for_each(|line| self.perform(line, self.step(line, INSTALL_MINUTES)));
+        match &outcome {
+            Ok(()) => {}
+            Err(error) if session::is_root() => row.fail(format!("{error:#}")),
+            Err(error) => self.skip(format!("without root, {error:#}"), row),
+        }
+        outcome.is_ok()
+    }
+
+    fn skip(&self, why: String, row: &mut Row) {
+        if self.may_skip {
+            row.skipped = true;
+            row.notes.push(why);
+        } else {
+            row.fail(format!("{} cannot run: {why}", row.name));
+        }
+    }
+
+    fn step(&self, line: &str, limit: u64) -> Step {
+        let mut words = line.split_whitespace();
+        let program = words.next().unwrap_or_default();
+        let mut command = match program.contains('/') {
+            true => self.command(&self.root.join(program)),
+            false => self.command(Path::new(program)),
+        };
+        command.args(words);
+        Step::new(command, minutes(limit))
+    }
+
+    fn command(&self, program: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.root);
+        // `cargo run` set these for us. Build scripts watch them, and would run again.
+        for (name, _) in env::vars_os() {
+            if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+                .iter()
+                .any(|p| name.to_string_lossy().starts_with(p))
+            {
+                command.env_remove(name);
+            }
+        }
+        for (name, variable) in BINARIES {
+            if let Some(binary) =
+                self.built.iter().find(|built| !built.is_test && built.name == name)
+            {
+                command.env(variable, &binary.program);
+            }
+        }
+        command
+    }
+
+    fn perform(&mut self, title: &str, mut step: Step) -> Result<()> {
+        self.steps += 1;
+        println!("\n--> {title}");
+        if step.interruptible {
+            step.limit = step.limit.min(self.deadline.saturating_duration_since(Instant::now()));
+            ensure!(!step.limit.is_zero(), "{title}: the run has used its {RUN_MINUTES} minutes");
+        }
+        let log = self.log();
+        step.run(&log).with_context(|| format!("{title} (log: {})", log.display()))
+    }
+
+    /// The log of the latest step.
+    fn log(&self) -> PathBuf {
+        self.logs.join(format!("{:02}.log", self.steps))
+    }
+}
+
+fn obstacle(suite: &Suite) -> Option<String> {
+    if suite.lab && !session::is_root() {
+        return Some("its lab needs root".into());
+    }
+    // Joining an absolute path replaces the folder, so this finds files and programs alike.
+    let path = env::var_os("PATH").unwrap_or_default();
+    let present = |need: &str| env::split_paths(&path).any(|folder| folder.join(need).exists());
+    suite.needs.iter().find(|need| !present(need)).map(|need| format!("this machine has no {need}"))
+}
+
+fn timed(name: &'static str, work: impl FnOnce(&mut Row)) -> Row {
+    let (start, mut row) = (Instant::now(), Row::new(name));
+    work(&mut row);
+    Row { time: start.elapsed(), ..row }
+}
+
+fn minutes(count: u64) -> Duration {
+    Duration::from_secs(60 * count)
+}

@@ -1,0 +1,95 @@
+//! What there is to run. A new suite is one more row in [`SUITES`].
+
+/// A program and its arguments, split at spaces, run from the repository's root.
+pub type Line = &'static str;
+
+pub struct Suite {
+    pub name: &'static str,
+    /// It needs root, and `--quick` leaves it out.
+    pub lab: bool,
+    /// Files that must exist, and programs (with no slash) that must be on PATH.
+    pub needs: &'static [&'static str],
+    pub install: &'static [Line],
+    pub work: Work,
+    /// The deadline for each command or test program: several times what the slowest takes.
+    pub minutes: u64,
+    /// Runs afterwards, however the work ended.
+    pub clean_up: Option<Line>,
+}
+
+pub enum Work {
+    /// `cargo fmt`, `cargo clippy`, and then these.
+    Lint(&'static [Line]),
+    /// The tests of every package that no other suite names, and the doc tests.
+    OtherPackages,
+    /// The tests of one package.
+    Package(&'static str),
+    /// A script that tests the built binaries. It gets the filter as its argument.
+    Script(Line),
+}
+
+/// What the `rdma` feature needs to build and to run.
+pub const INSTALL_RDMA: Line = "tests/lab/install apt libclang-14-dev libibverbs-dev librdmacm-dev ibverbs-providers pkg-config";
+
+const INSTALL_FUSE: Line = "tests/lab/install apt fuse3";
+
+pub const SUITES: &[Suite] = &[
+    Suite {
+        name: "lint",
+        lab: false,
+        needs: &["micromamba"],
+        install: &[
+            "tests/lab/install apt shellcheck",
+            "tests/lab/install kube",
+            "tests/lab/python-env",
+        ],
+        work: Work::Lint(&["tests/lint python", "tests/lint shell", "tests/lint chart"]),
+        minutes: 15,
+        clean_up: None,
+    },
+    Suite {
+        name: "unit",
+        lab: false,
+        needs: &[],
+        install: &[INSTALL_FUSE],
+        work: Work::OtherPackages,
+        minutes: 6,
+        clean_up: None,
+    },
+    Suite {
+        name: "mount",
+        lab: false,
+        needs: &["/dev/fuse"],
+        install: &[INSTALL_FUSE],
+        work: Work::Package("tierline-mount-tests"),
+        minutes: 12,
+        clean_up: None,
+    },
+    Suite {
+        name: "verbs",
+        lab: true,
+        needs: &["micromamba"],
+        install: &["tests/lab/verbs install", "tests/lab/image install"],
+        work: Work::Script("tests/verbs/run"),
+        minutes: 12,
+        clean_up: None,
+    },
+    CLUSTER,
+];
+
+const CLUSTER: Suite = Suite {
+    name: "cluster",
+    lab: true,
+    needs: &["micromamba", "/dev/fuse"],
+    install: &["tests/lab/cluster install", "tests/lab/image install", "tests/lab/python-env"],
+    work: Work::Script("tests/cluster/run"),
+    minutes: 15,
+    clean_up: Some("tests/lab/cluster down"),
+};
+
+pub const DEMO: Suite =
+    Suite { name: "demo", work: Work::Script("tests/cluster/run --demo"), ..CLUSTER };
+
+pub fn has_own_suite(package: &str) -> bool {
+    SUITES.iter().any(|suite| matches!(suite.work, Work::Package(name) if name == package))
+}
