@@ -42,12 +42,16 @@ impl Row {
     }
 }
 
-/// Adds up the closing lines of Rust's test programs and of pytest.
+/// A script's own `N passed, N failed`, or else the closing lines of Rust's tests and of pytest.
 fn closing_counts(log: &str) -> Option<(u64, u64)> {
+    let own_total = log.lines().rev().find_map(|line| {
+        let (passed, failed) = line.strip_suffix(" failed")?.split_once(" passed, ")?;
+        Some((passed.parse().ok()?, failed.parse().ok()?))
+    });
     let closing_lines = log.lines().filter(|line| {
         line.starts_with("test result: ") || (line.starts_with('=') && line.contains(" in "))
     });
-    closing_lines.map(counts).reduce(|a, b| (a.0 + b.0, a.1 + b.1))
+    own_total.or_else(|| closing_lines.map(counts).reduce(|a, b| (a.0 + b.0, a.1 + b.1)))
 }
 
 fn counts(line: &str) -> (u64, u64) {
@@ -97,6 +101,7 @@ mod tests {
             (rust.repeat(2).as_str(), true, (14, 0)),
             (rust, false, (7, 1)),
             (pytest, false, (5, 3)),
+            (&format!("{rust}9 passed, 0 failed\n"), true, (9, 0)),
             ("", true, (1, 0)),
             ("", false, (0, 1)),
         ] {

@@ -13,7 +13,7 @@ use crate::session;
 
 const POLL: Duration = Duration::from_millis(50);
 /// How long killed processes get to go, before we carry on without them.
-const KILL_WAIT: Duration = Duration::from_secs(10);
+const KILL_WAIT: Duration = Duration::from_secs(8);
 /// The most output that is copied between two looks at the clock.
 const RELAY_BYTES: u64 = 16 << 20;
 
@@ -130,6 +130,29 @@ mod tests {
     #[test]
     fn a_child_left_behind_does_not_hold_the_step() {
         let (outcome, child) = run("cat; sleep 600 & echo $!", Duration::from_secs(60));
+        outcome.unwrap();
+        assert!(has_ended(child));
+    }
+
+    #[test]
+    fn a_process_stuck_on_its_own_fuse_mount_is_freed() {
+        if !session::is_root() {
+            return eprintln!("not run: mounting needs root");
+        }
+        // A server that answers INIT, takes the next request, and leaves. `stat` has inherited the
+        // device, so the connection stays, and SIGKILL alone would never end it.
+        let script = r"set -e
+            exec 3<>/dev/fuse
+            mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 stuck /mnt
+            take() { dd bs=2M count=1 status=none <&3 >/dev/null; }
+            take
+            printf '\30\0\0\0\0\0\0\0\2\0\0\0\0\0\0\0\7\0\0\0\37\0\0\0' >&3
+            stat /mnt &
+            take
+            echo $!";
+        let folder = tempfile::tempdir().unwrap();
+        let script = script.replace("/mnt", folder.path().to_str().unwrap());
+        let (outcome, child) = run(&script, Duration::from_secs(60));
         outcome.unwrap();
         assert!(has_ended(child));
     }
