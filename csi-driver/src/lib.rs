@@ -1,0 +1,1 @@
+pub mod csi { tonic::include_proto!("csi.v1"); }

@@ -1,0 +1,84 @@
+//! What is said on the agent's socket.
+//!
+//! Both ends send their [`Versions`]. The caller then sends one [`Request`], and the agent answers
+//! as that variant says. A connection travels as its [`MountRecord`] with two descriptors, the
+//! device and the notes; a list of them is led by its length.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tierline_proto::{NodeReport, VolumeSpec};
+
+use crate::{Error, MountId, MountRecord};
+
+pub const SOCKET_NAME: &str = "agent.sock";
+/// How long either end waits for a message that needs no work.
+pub const PROMPT: Duration = Duration::from_secs(10);
+
+/// A range, because an upgrade replaces the keeper and the agent one at a time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Versions {
+    oldest: u32,
+    newest: u32,
+}
+
+impl Versions {
+    pub const OURS: Self = Self { oldest: 1, newest: 1 };
+
+    pub fn check(self) -> Result<(), Error> {
+        let Self { oldest, newest } = Self::OURS;
+        if self.oldest <= newest && oldest <= self.newest {
+            return Ok(());
+        }
+        Err(Error::Incompatible(format!(
+            "the other end of the agent's socket speaks versions {} to {}, and this program \
+             {oldest} to {newest}; run the same release of tierline on both",
+            self.oldest, self.newest
+        )))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by an [`AgentStatus`].
+    Status,
+    /// Answered by a `Result<VolumeInfo, String>`.
+    Volume { name: String, create: Option<VolumeSpec> },
+    /// Followed by a connection. Answered by an [`Outcome`] once the mount is served.
+    Serve { keeper: String },
+    /// Answered by an [`Outcome`] once the mount's writes are flushed.
+    Retire(MountId),
+    /// Stays open, so that each end sees the other die. Rounds follow:
+    ///
+    /// ```text
+    /// keeper: the ids that it holds
+    /// agent:  the ids that it lacks, then the connections that the keeper lacks
+    /// keeper: the connections that the agent lacks
+    /// agent:  ()
+    /// ```
+    Link { keeper: String },
+}
+
+pub type Outcome = Result<(), String>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AgentStatus {
+    pub report: NodeReport,
+    pub mounts: Vec<MountRecord>,
+    /// The names of the keepers that are connected, and hold all their descriptors.
+    pub keepers: Vec<String>,
+    /// Whether every mount has such a keeper, and so would survive the agent's death.
+    pub shared: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_peer_is_refused_by_name_unless_it_also_speaks_ours() {
+        assert!(Versions { oldest: 1, newest: 7 }.check().is_ok());
+        let error = Versions { oldest: 6, newest: 7 }.check().unwrap_err();
+        assert!(error.to_string().contains("versions 6 to 7"), "{error}");
+    }
+}

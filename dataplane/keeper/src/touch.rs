@@ -1,0 +1,87 @@
+//! Entering a mount that may never answer.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+/// Bounds the threads that a frozen mount can collect. They end when it thaws or is unmounted.
+const THREADS_PER_PATH: usize = 4;
+
+static RUNNING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Runs `job` on a thread that is left behind if it overruns; the error is then `TimedOut`.
+///
+/// The thread has none of the process's descriptors, which is why `job` and its result are `Copy`.
+pub fn touch<T: Copy + Send + 'static>(
+    path: &Path,
+    deadline: Duration,
+    job: impl FnOnce(&Path) -> io::Result<T> + Copy + Send + 'static,
+) -> io::Result<T> {
+    run(path, deadline, THREADS_PER_PATH, job)
+}
+
+/// For the job that frees the others, which they must not crowd out.
+pub fn unbounded(
+    path: &Path,
+    deadline: Duration,
+    job: fn(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    run(path, deadline, usize::MAX, job)
+}
+
+fn run<T: Copy + Send + 'static>(
+    path: &Path,
+    deadline: Duration,
+    limit: usize,
+    job: impl FnOnce(&Path) -> io::Result<T> + Copy + Send + 'static,
+) -> io::Result<T> {
+    let silent = || io::Error::new(ErrorKind::TimedOut, "the mount does not answer");
+    let slot = Slot::take(path, limit).ok_or_else(silent)?;
+    let (sender, receiver) = mpsc::sync_channel(1);
+    thread::Builder::new().name("touch".into()).spawn(move || {
+        shed_descriptors();
+        let outcome = job(&slot.0);
+        drop(slot);
+        if sender.send(outcome).is_err() {
+            tracing::debug!("a mount answered after its deadline");
+        }
+    })?;
+    receiver.recv_timeout(deadline).map_err(|_| silent())?
+}
+
+/// A thread whose request a dead server had read cannot be killed. If it shared the process's
+/// descriptors, it would keep open the very connection whose end alone can free it.
+fn shed_descriptors() {
+    // SAFETY: the flag gives this thread a table of its own first, so other threads lose nothing,
+    // and what runs here afterwards owns no descriptor but the standard three.
+    let status =
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+    if status != 0 {
+        tracing::debug!(error = %io::Error::last_os_error(), "close_range needs Linux 5.9");
+    }
+}
+
+struct Slot(PathBuf);
+
+impl Slot {
+    fn take(path: &Path, limit: usize) -> Option<Self> {
+        let mut running = RUNNING.lock();
+        (running.iter().filter(|other| *other == path).count() < limit).then(|| {
+            running.push(path.into());
+            Self(path.into())
+        })
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut running = RUNNING.lock();
+        if let Some(index) = running.iter().position(|path| *path == self.0) {
+            running.swap_remove(index);
+        }
+    }
+}
