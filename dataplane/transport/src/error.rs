@@ -1,0 +1,44 @@
+//! What can go wrong, in the caller's terms.
+
+use std::{io, net::SocketAddr};
+
+use tierline_memory::Damaged;
+use tierline_proto::PeerError;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum TransferError {
+    /// The peer is dead, frozen, of another cluster, or answered nonsense.
+    #[error("cannot reach the agent at {0}")]
+    Unreachable(String),
+    #[error(transparent)]
+    Refused(#[from] PeerError),
+    #[error(transparent)]
+    Damaged(#[from] Damaged),
+    #[error("this node had no free buffer or connection in time")]
+    Busy,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BindError {
+    #[error("cannot listen on {address}: {cause}; choose another address with --listen")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("RDMA is required, but {0}; or use --rdma auto to allow TCP")]
+    Rdma(String),
+    #[error("cannot start a thread: {0}")]
+    Thread(io::Error),
+}
+
+/// The peer broke the protocol.
+pub(crate) fn violation(what: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what.into())
+}
+
+/// A socket's time-out shows as `WouldBlock`.
+pub(crate) fn is_timeout(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut)
+}
+
+pub(crate) fn is_hangup(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+}

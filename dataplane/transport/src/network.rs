@@ -1,0 +1,122 @@
+//! A node's door to its peers.
+
+use std::net::{SocketAddr, TcpListener};
+use std::ops::Range;
+use std::sync::Arc;
+
+use tierline_memory::{Pieces, Pool};
+use tierline_proto::{
+    BlockId, ClusterId, ClusterKey, NetworkReport, PeerCommand, PeerError, RdmaMode,
+};
+
+use crate::path::Meters;
+use crate::peer::Peers;
+use crate::rdma::Fabric;
+use crate::server::Server;
+use crate::{BindError, PortChoice, TransferError, client};
+
+/// What a node offers its peers. Each connection calls it on a thread of its own.
+pub trait Holder: Send + Sync + 'static {
+    /// The pieces that hold what this node has of `wanted`. It may take one buffer of the pool.
+    fn serve(&self, block: BlockId, wanted: Range<u32>) -> Result<Pieces, PeerError>;
+
+    /// May block, and may fetch from the sender. A command can arrive twice.
+    fn command(&self, command: PeerCommand) -> Result<(), PeerError>;
+}
+
+#[derive(Clone, Debug)]
+pub struct NetworkConfig {
+    pub listen: SocketAddr,
+    pub key: ClusterKey,
+    pub cluster: ClusterId,
+    pub rdma: RdmaMode,
+    /// Empty means every port that is usable.
+    pub ports: Vec<PortChoice>,
+}
+
+/// What the fetching and the serving side of a node share.
+pub(crate) struct Local {
+    pub key: ClusterKey,
+    pub cluster: ClusterId,
+    pub pool: Pool,
+    /// Or why this node uses no RDMA.
+    pub fabric: Result<Arc<Fabric>, String>,
+    pub peers: Peers,
+    pub meters: Meters,
+}
+
+/// Fetches from peers and serves them. It stops when its last clone is dropped.
+#[derive(Clone)]
+pub struct Network {
+    local: Arc<Local>,
+    server: Arc<Server>,
+}
+
+impl Network {
+    /// Starts to listen; peers are told `Busy` until [`Network::serve`]. The pool needs at least
+    /// two large buffers, since one is left for the holder.
+    pub fn bind(config: NetworkConfig, pool: Pool) -> Result<Self, BindError> {
+        let NetworkConfig { listen, key, cluster, rdma, ports } = config;
+        let cannot_listen = |cause| BindError::Listen { address: listen, cause };
+        let listener = TcpListener::bind(listen).map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        let open = || Fabric::open(&ports, address.ip(), &pool).map(Arc::new);
+        let fabric = match rdma {
+            RdmaMode::Off => Err("it is turned off; use --rdma auto to turn it on".to_owned()),
+            RdmaMode::Auto => open().inspect_err(|why| tracing::info!("using TCP, since {why}")),
+            RdmaMode::Required => Ok(open().map_err(BindError::Rdma)?),
+        };
+        let (peers, meters) = Default::default();
+        let local = Arc::new(Local { key, cluster, pool, fabric, peers, meters });
+        let server = Server::start(listener, address, local.clone()).map_err(BindError::Thread)?;
+        Ok(Self { local, server: Arc::new(server) })
+    }
+
+    pub fn serve(&self, holder: Arc<dyn Holder>) {
+        self.server.set_holder(holder);
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.server.address()
+    }
+
+    /// Closes the port and the connections that came through it, and lets go of the holder.
+    pub fn stop(&self) {
+        self.server.stop();
+    }
+
+    /// The whole pieces that hold what `peer` has of `wanted`, verified. They hold a pool buffer.
+    pub fn fetch(
+        &self,
+        peer: SocketAddr,
+        block: BlockId,
+        wanted: Range<u32>,
+    ) -> Result<Pieces, TransferError> {
+        self.fetch_all(peer, &[(block, wanted)]).pop().unwrap_or(Err(TransferError::Busy))
+    }
+
+    /// Fetches many ranges with few round trips, and gives one result for each, in order.
+    /// Those for which the pool has no room are `Busy`.
+    pub fn fetch_all(
+        &self,
+        peer: SocketAddr,
+        ranges: &[(BlockId, Range<u32>)],
+    ) -> Vec<Result<Pieces, TransferError>> {
+        client::fetch_all(&self.local, peer, ranges)
+    }
+
+    pub fn command(&self, peer: SocketAddr, command: &PeerCommand) -> Result<(), TransferError> {
+        client::command(&self.local, peer, command)
+    }
+
+    pub fn report(&self) -> NetworkReport {
+        let Local { fabric, meters, peers, .. } = &*self.local;
+        NetworkReport {
+            tcp: meters.tcp.traffic(),
+            rdma: meters.rdma.traffic(),
+            rdma_ports: fabric.as_ref().map(|fabric| fabric.describe_ports()).unwrap_or_default(),
+            rdma_off: fabric.as_ref().err().cloned(),
+            peer_problems: peers.problems(),
+        }
+    }
+}

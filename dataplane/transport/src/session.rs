@@ -1,0 +1,184 @@
+//! The holder's end of one connection.
+
+use std::io::{self, BufRead};
+use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::net::SendFlags;
+use tierline_memory::{Pieces, View};
+use tierline_proto::handshake::{self, HandshakeError, Service};
+use tierline_proto::limits::PIECE_BYTES;
+use tierline_proto::{PeerError, frame};
+
+use crate::Holder;
+use crate::error::{is_timeout, violation};
+use crate::limits::{SESSION_IDLE, WANTS_PER_REQUEST};
+use crate::network::Local;
+use crate::path::{self, Fault, Path, Tcp};
+use crate::rdma::Lanes;
+use crate::wire::{Reply, Request, Target, Want};
+
+/// A connection's writing half, shared by its session and the thread that sends signs of life.
+pub struct Responder {
+    stream: TcpStream,
+    /// While this is set, the session writes nothing.
+    working: Mutex<bool>,
+}
+
+impl Responder {
+    pub fn new(stream: TcpStream) -> Self {
+        Self { stream, working: Mutex::new(false) }
+    }
+
+    fn start_work(&self) {
+        *self.working.lock() = true;
+    }
+
+    /// Ends the signs of life, so that the caller can write its reply.
+    pub fn finish_work(&self) -> &TcpStream {
+        *self.working.lock() = false;
+        &self.stream
+    }
+
+    pub fn reply(&self, reply: &Reply) -> io::Result<()> {
+        frame::write(&mut self.finish_work(), reply)
+    }
+
+    /// Sends a sign of life if the client is waiting. Never blocks.
+    pub fn pulse(&self) {
+        let working = self.working.lock();
+        if !*working {
+            return;
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let sent_whole = frame::encode(&Reply::Working)
+            .and_then(|sign| Ok(rustix::net::send(&self.stream, &sign, flags)? == sign.len()));
+        match sent_whole {
+            Ok(true) => {}
+            // The client has yet to read earlier replies, which are signs of life too.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Ok(false) | Err(_) => self.hang_up(),
+        }
+    }
+
+    pub fn hang_up(&self) {
+        if let Err(error) = self.stream.shutdown(Shutdown::Both) {
+            tracing::debug!("a connection had ended already: {error}");
+        }
+    }
+}
+
+struct Session<'a> {
+    local: &'a Local,
+    responder: &'a Responder,
+    holder: &'a dyn Fn() -> Option<Arc<dyn Holder>>,
+    lanes: Option<Lanes>,
+}
+
+/// Answers requests until the client hangs up or falls idle.
+pub fn run(
+    local: &Local,
+    responder: &Responder,
+    holder: &dyn Fn() -> Option<Arc<dyn Holder>>,
+) -> io::Result<()> {
+    let mut stream = &responder.stream;
+    path::configure(stream)?;
+    handshake::accept(&mut stream, Service::Data, &local.key, local.cluster).map_err(|error| {
+        match error {
+            HandshakeError::Io(error) => error,
+            mismatch => violation(mismatch.to_string()),
+        }
+    })?;
+    stream.set_read_timeout(Some(SESSION_IDLE))?;
+    let mut requests = path::frame_reader(stream);
+    let lanes = local.fabric.clone().ok().map(Lanes::new);
+    let mut session = Session { local, responder, holder, lanes };
+    loop {
+        match requests.fill_buf() {
+            Ok([]) => return Ok(()),
+            Ok(_) => {}
+            Err(error) if is_timeout(&error) => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) => return Err(error),
+        }
+        match session.answer(frame::read(&mut requests)?) {
+            Ok(()) => {}
+            Err(Fault::Stream(error)) => return Err(error),
+            Err(Fault::Lane(fault)) => {
+                let error = io::Error::other(fault.reason.clone());
+                return responder.reply(&Reply::LaneFailed(fault)).and(Err(error));
+            }
+        }
+    }
+}
+
+impl Session<'_> {
+    fn answer(&mut self, request: Request) -> Result<(), Fault> {
+        self.responder.start_work();
+        let outcome = match request {
+            Request::Fetch(wants) if wants.len() > WANTS_PER_REQUEST => {
+                return Err(violation("a request lists too many ranges").into());
+            }
+            Request::Fetch(wants) => return wants.iter().try_for_each(|want| self.send(want)),
+            Request::Command(command) => {
+                self.holder().and_then(|holder| holder.command(command)).map(|()| Reply::Done)
+            }
+            Request::OpenLane { lane, endpoint } => match &mut self.lanes {
+                Some(lanes) => lanes.accept(lane, &endpoint).map_err(|error| error.to_string()),
+                None => Err(self.local.fabric.as_ref().err().cloned().unwrap_or_default()),
+            }
+            .map(Reply::LaneOpened)
+            .map_err(PeerError::Failed),
+            Request::Probe(target) => {
+                self.lanes.as_mut().ok_or_else(no_lanes)?.send_probe(&target)?;
+                Ok(Reply::Done)
+            }
+        };
+        Ok(self.responder.reply(&outcome.unwrap_or_else(Reply::Refused))?)
+    }
+
+    fn holder(&self) -> Result<Arc<dyn Holder>, PeerError> {
+        (self.holder)().ok_or(PeerError::Busy)
+    }
+
+    fn send(&mut self, want: &Want) -> Result<(), Fault> {
+        self.responder.start_work();
+        let served = self.holder().and_then(|holder| holder.serve(want.block, want.range.clone()));
+        let (range, bytes, checksums) = match served.and_then(|pieces| cut(&pieces, &want.range)) {
+            Ok(part) => part,
+            Err(refusal) => return Ok(self.responder.reply(&Reply::Refused(refusal))?),
+        };
+        let path: &mut dyn Path = match want.target {
+            Target::Stream => &mut Tcp,
+            Target::Memory { .. } => self.lanes.as_mut().ok_or_else(no_lanes)?,
+        };
+        let offset = range.start - want.range.start;
+        let reply = Reply::Sent { range, checksums };
+        path.send(self.responder, &reply, &bytes, &want.target, offset)?;
+        path.meter(&self.local.meters).count_sent(bytes.len());
+        Ok(())
+    }
+}
+
+fn no_lanes() -> io::Error {
+    violation("the peer asked for RDMA, which this node does not use")
+}
+
+/// What `pieces` has of `wanted`, with the checksum of each piece that this touches.
+fn cut(pieces: &Pieces, wanted: &Range<u32>) -> Result<(Range<u32>, View, Vec<u32>), PeerError> {
+    let held = &pieces.range;
+    let range = wanted.start.max(held.start)..wanted.end.min(held.end);
+    if range.is_empty() {
+        return Err(PeerError::Missing);
+    }
+    let index = |offset: u32| (offset / PIECE_BYTES - held.start / PIECE_BYTES) as usize;
+    match pieces.checksums.get(index(range.start)..=index(range.end - 1)) {
+        Some(checksums) if pieces.bytes.len() == held.len() => {
+            let within = (range.start - held.start) as usize..(range.end - held.start) as usize;
+            Ok((range, pieces.bytes.slice(within), checksums.to_vec()))
+        }
+        _ => Err(PeerError::Damaged),
+    }
+}
