@@ -1,1 +1,40 @@
-pub mod csi { tonic::include_proto!("csi.v1"); }
+//! tierline's CSI driver: the Identity, Controller and Node services, and kubelet registration.
+//!
+//! Read [`Controller`] first, which the operator calls in process; then [`Plugin`], which serves a
+//! node's kubelet.
+//!
+//! - Every call is safe to repeat, and has a deadline.
+//! - Nothing is stored here. The meta server knows the volumes, the kernel's mount table knows what
+//!   is staged and published, and the agent holds the FUSE connections while the plugin restarts.
+//! - Requests are never logged whole.
+//!
+//! This crate does not talk to the Kubernetes API, and no file data passes through it.
+
+mod bind;
+mod capability;
+mod controller;
+mod identity;
+mod in_flight;
+mod mounter;
+mod node;
+mod parameters;
+mod plugin;
+mod registration;
+mod request;
+mod size;
+mod stats;
+
+pub use controller::Controller;
+pub use plugin::{Plugin, PluginConfig, csi_socket, probe, registration_socket};
+
+pub const DRIVER_NAME: &str = "csi.tierline.dev";
+
+/// The messages, clients and servers of proto/csi.proto.
+pub mod csi {
+    tonic::include_proto!("csi.v1");
+}
+
+/// The messages, client and server of proto/registration.proto.
+pub mod pluginregistration {
+    tonic::include_proto!("pluginregistration");
+}
