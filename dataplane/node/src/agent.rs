@@ -1,0 +1,227 @@
+//! Starts and stops the agent's parts, and keeps its volumes.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io, thread};
+
+use parking_lot::{Mutex, RwLock};
+use tierline_control::{CallError, MetaClient};
+use tierline_memory::Pool;
+use tierline_proto::{
+    ClusterId, ClusterKey, Join, MetaError, NodeName, NodeReport, PassthroughReport, RdmaMode,
+    TierSpec, VolumeId,
+};
+use tierline_store::{Store, StoreConfig};
+use tierline_transport::{Network, NetworkConfig, PortChoice};
+
+use crate::blocks::Blocks;
+use crate::session::{Session, persevere};
+use crate::volume::Services;
+use crate::workers::Workers;
+use crate::{Error, KernelCache, Result, StartError, Volume, heartbeat, leases};
+
+/// Blocks in flight from disks and peers: 96 MiB of the agent's 256.
+pub const TRANSFER_BUFFERS: usize = 24;
+const CHORE_THREADS: usize = 4;
+const QUEUED_CHORES: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub struct AgentConfig {
+    pub name: NodeName,
+    pub zone: Option<String>,
+    pub state: PathBuf,
+    /// The meta server's `host:port`.
+    pub meta: String,
+    pub key: ClusterKey,
+    pub cluster: Option<ClusterId>,
+    pub listen: SocketAddr,
+    /// Where peers reach this node, if not at the address that the meta server sees.
+    pub advertise: Option<IpAddr>,
+    pub tiers: Vec<TierSpec>,
+    pub rdma: RdmaMode,
+    pub ports: Vec<PortChoice>,
+}
+
+/// Kept by the mount, which alone knows when the kernel reads a lent file.
+#[derive(Default)]
+pub struct PassthroughCounters(Mutex<PassthroughReport>);
+
+impl PassthroughCounters {
+    pub fn opened(&self, file_bytes: u64) {
+        let mut report = self.0.lock();
+        report.opens += 1;
+        report.file_bytes = report.file_bytes.saturating_add(file_bytes);
+    }
+
+    pub fn set_off(&self, reason: String) {
+        self.0.lock().off = Some(reason);
+    }
+}
+
+/// What the agent's threads share.
+pub(crate) struct Node {
+    services: Arc<Services>,
+    volumes: RwLock<HashMap<VolumeId, Volume>>,
+    /// The last orders carried out. Held throughout a heartbeat, so that they go one at a time.
+    pub obeyed: Mutex<u64>,
+}
+
+impl std::ops::Deref for Node {
+    type Target = Services;
+
+    fn deref(&self) -> &Services {
+        &self.services
+    }
+}
+
+impl Node {
+    pub fn volumes(&self) -> Vec<Volume> {
+        self.volumes.read().values().cloned().collect()
+    }
+
+    pub fn volume(&self, id: VolumeId) -> Option<Volume> {
+        self.volumes.read().get(&id).cloned()
+    }
+
+    /// Starts each volume's chores, and lets go of those that have no mount and no work left.
+    pub fn tidy_volumes(&self) {
+        self.volumes().iter().for_each(Volume::start_chores);
+        self.volumes.write().retain(|_, volume| !volume.retire_if_idle());
+    }
+
+    /// Takes over the writes that an earlier agent had accepted and not committed.
+    fn recover(&self) -> Result<()> {
+        let folder = self.journals();
+        fs::create_dir_all(&folder)?;
+        for entry in fs::read_dir(&folder)? {
+            let entry = entry?;
+            let Some(id) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
+                continue;
+            };
+            match Volume::load(self.services.clone(), id) {
+                Ok(volume) => {
+                    volume.recover()?;
+                    self.volumes.write().insert(id, volume);
+                }
+                Err(Error::Meta(MetaError::NoVolume)) => fs::remove_dir_all(entry.path())?,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(self.blocks.store.discard_unresumed()?)
+    }
+}
+
+impl Services {
+    pub fn report(&self) -> NodeReport {
+        let Blocks { store, network, counters, .. } = &*self.blocks;
+        NodeReport {
+            tiers: store.report(),
+            reads: counters.reads(),
+            passthrough: self.passthrough.0.lock().clone(),
+            network: network.report(),
+            damaged_blocks: store.damaged_blocks() + counters.damaged_on_wire(),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Agent(Arc<Node>);
+
+impl Agent {
+    /// Waits for the meta server, unless that refuses this node's key or cluster.
+    pub fn start(config: AgentConfig) -> Result<Self, StartError> {
+        let AgentConfig { name, zone, state, meta, key, cluster, listen, .. } = config;
+        let pool = Pool::new(TRANSFER_BUFFERS).map_err(StartError::Memory)?;
+        let store = Store::open(StoreConfig { state, tiers: config.tiers }, pool.clone())
+            .map_err(Error::from)?;
+
+        let client = MetaClient::new(meta, key.clone(), cluster);
+        let rejected = |error: &CallError| matches!(error, CallError::Rejected(_));
+        persevere(|| client.list_volumes(Some(VolumeId(u64::MAX))), rejected)?;
+        let cluster = client.cluster().ok_or(Error::UnexpectedReply)?;
+        let (rdma, ports) = (config.rdma, config.ports);
+        let network = Network::bind(NetworkConfig { listen, key, cluster, rdma, ports }, pool)
+            .map_err(|error| StartError::Network(error.into()))?;
+
+        let ip = config.advertise.unwrap_or(listen.ip());
+        let address = SocketAddr::new(ip, network.address().port());
+        let (own_name, own_store) = (name.clone(), store.clone());
+        let introduce = move || {
+            let report = NodeReport { tiers: own_store.report(), ..NodeReport::default() };
+            Join { name: own_name.clone(), zone: zone.clone(), address, report }
+        };
+        let session = Session::new(client, introduce).map_err(Error::from)?;
+        let joined = persevere(|| session.join(), rejected)?;
+
+        let blocks = Arc::new(Blocks::new(store, network, joined).map_err(StartError::Thread)?);
+        blocks.network.serve(blocks.clone());
+        let chores =
+            Workers::start("chore", CHORE_THREADS, QUEUED_CHORES).map_err(StartError::Thread)?;
+        let passthrough = PassthroughCounters::default();
+        let services = Arc::new(Services { name, session, blocks, chores, passthrough });
+        let node = Node { services, volumes: RwLock::default(), obeyed: Mutex::new(0) };
+        let agent = Self(Arc::new(node));
+        agent.spawn("leases", leases::keep).map_err(StartError::Thread)?;
+        agent.0.recover()?;
+        persevere(|| heartbeat::beat(&agent.0), rejected)?;
+        agent.spawn("heartbeat", heartbeat::keep).map_err(StartError::Thread)?;
+        Ok(agent)
+    }
+
+    fn spawn(&self, name: &str, run: fn(&Node)) -> io::Result<()> {
+        let node = self.0.clone();
+        thread::Builder::new().name(name.into()).spawn(move || run(&node)).map(drop)
+    }
+
+    /// Gives the volume its one mount on this node. Call [`Volume::resumed`] before serving it.
+    pub fn attach(&self, id: VolumeId, kernel: Arc<dyn KernelCache>) -> Result<Volume> {
+        let loaded = Volume::load(self.0.services.clone(), id)?;
+        let volume = {
+            let mut volumes = self.0.volumes.write();
+            let volume = volumes.entry(id).or_insert(loaded);
+            volume.attach(kernel)?;
+            volume.clone()
+        };
+        // The first write should know of every node that is there by now.
+        if let Err(error) = heartbeat::beat(&self.0) {
+            tracing::debug!("missed a heartbeat: {error}");
+        }
+        Ok(volume)
+    }
+
+    /// Commits what the volume's files still have pending. What fails is tried again later.
+    pub fn detach(&self, volume: &Volume) -> Result<()> {
+        volume.detach()
+    }
+
+    /// A planned stop. Uncommitted writes stay in their journals for the next agent.
+    pub fn stop(&self) -> Result<()> {
+        if let Err(error) = self.0.session.leave() {
+            tracing::warn!("cannot tell the meta server that this stop is planned: {error}");
+        }
+        self.0.blocks.network.stop();
+        let store = &self.0.blocks.store;
+        let persisted = store.persist_all();
+        store.close()?;
+        Ok(persisted?)
+    }
+
+    /// A folder in memory whose files outlive the agent.
+    pub fn run_dir(&self) -> &Path {
+        self.0.blocks.store.run_dir()
+    }
+
+    pub fn meta(&self) -> &MetaClient {
+        self.0.session.client()
+    }
+
+    pub fn report(&self) -> NodeReport {
+        self.0.report()
+    }
+
+    pub fn passthrough(&self) -> &PassthroughCounters {
+        &self.0.passthrough
+    }
+}

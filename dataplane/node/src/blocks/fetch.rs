@@ -1,0 +1,170 @@
+//! Reads a block from the nearest place that has a good copy.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tierline_memory::{Pieces, View};
+use tierline_proto::limits::PIECE_BYTES;
+use tierline_proto::{BlockId, BlockInfo};
+use tierline_store::{Policy, Role, StoreError};
+
+use super::staging::{Loaded, Slot, Source};
+use super::{Blocks, may_pass};
+use crate::members::lot;
+use crate::{Error, Result};
+
+/// A block this small costs no more to load whole than in part.
+const SMALL_BLOCK_BYTES: usize = 2 * PIECE_BYTES as usize;
+
+/// How much of a block its reader is likely to want.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appetite {
+    Part,
+    Whole,
+}
+
+impl Blocks {
+    /// Exactly the bytes `wanted` of the block.
+    pub fn read(
+        &self,
+        block: &BlockInfo,
+        wanted: Range<u32>,
+        appetite: Appetite,
+        policy: &Policy,
+    ) -> Result<View> {
+        let loaded = match self.staged(block, &wanted, appetite, policy) {
+            Some(loaded) => loaded,
+            None if block.span.len() <= SMALL_BLOCK_BYTES => {
+                let loaded = self.load(block, block.span.clone())?;
+                self.cache(block.id, &loaded, policy);
+                loaded
+            }
+            None => self.load(block, wanted.clone())?,
+        };
+        let counter = match loaded.source {
+            Source::Dram => &self.counters.dram,
+            Source::Nvme => &self.counters.nvme,
+            Source::Remote => &self.counters.remote,
+        };
+        counter.fetch_add(wanted.len() as u64, Ordering::Relaxed);
+        let Pieces { range, bytes, .. } = &loaded.pieces;
+        if wanted.start < range.start || range.end < wanted.end {
+            let reason = format!("a copy has bytes {range:?}, but not {wanted:?}");
+            return Err(Error::Lost { block: block.id, reason });
+        }
+        let start = (wanted.start - range.start) as usize;
+        Ok(bytes.slice(start..start + wanted.len()))
+    }
+
+    /// Starts to load a block that a reader is about to want, if there is room for it.
+    pub fn prefetch(self: &Arc<Self>, block: &BlockInfo, policy: &Policy) {
+        if self.in_memory(block.id) {
+            return;
+        }
+        let Some(slot) = self.staging.lock().reserve(block.id) else { return };
+        let (blocks, wanted, policy) = (self.clone(), block.clone(), policy.clone());
+        if !self.prefetchers.offer(move || drop(blocks.fill(&slot, &wanted, &policy))) {
+            self.staging.lock().release(block.id);
+        }
+    }
+
+    fn in_memory(&self, block: BlockId) -> bool {
+        self.store.holding(block).is_some_and(|holding| holding.in_memory)
+    }
+
+    /// The whole block, if it is staged or worth staging.
+    fn staged(
+        &self,
+        block: &BlockInfo,
+        wanted: &Range<u32>,
+        appetite: Appetite,
+        policy: &Policy,
+    ) -> Option<Loaded> {
+        let worth_it = appetite == Appetite::Whole
+            && block.span.len() > SMALL_BLOCK_BYTES
+            && !self.in_memory(block.id);
+        let slot = {
+            let mut staging = self.staging.lock();
+            staging.get(block.id).or_else(|| worth_it.then(|| staging.reserve(block.id))?)?
+        };
+        let loaded = self.fill(&slot, block, policy);
+        if wanted.end == block.span.end {
+            self.staging.lock().release(block.id);
+        }
+        loaded
+    }
+
+    fn fill(&self, slot: &Slot, block: &BlockInfo, policy: &Policy) -> Option<Loaded> {
+        let mut loaded_here = false;
+        let loaded = slot.get_or_init(|| {
+            loaded_here = true;
+            // The reader tries again by itself, and reports what goes wrong then.
+            let failed = |error: &Error| tracing::debug!("cannot load ahead: {error}");
+            self.load(block, block.span.clone()).inspect_err(failed).ok()
+        });
+        if loaded_here {
+            if let Some(loaded) = loaded {
+                self.cache(block.id, loaded, policy);
+            }
+            if loaded.is_none() || self.in_memory(block.id) {
+                self.staging.lock().release(block.id);
+            }
+        }
+        loaded.clone()
+    }
+
+    /// Keeps a whole block that came from a peer, if a tier wants it.
+    fn cache(&self, block: BlockId, loaded: &Loaded, policy: &Policy) {
+        if loaded.source != Source::Remote {
+            return;
+        }
+        match self.store.put(block, &loaded.pieces, Role::Cached, policy) {
+            Ok(()) | Err(StoreError::NoRoom) => {}
+            Err(error) => tracing::warn!(%block, "cannot cache a block: {error}"),
+        }
+    }
+
+    /// Tries this node and then each holder, once.
+    fn load(&self, block: &BlockInfo, wanted: Range<u32>) -> Result<Loaded> {
+        let (mut reasons, mut passing) = (Vec::new(), false);
+        if let Some(holding) = self.store.holding(block.id) {
+            let source = if holding.in_memory { Source::Dram } else { Source::Nvme };
+            match self.store.read(block.id, wanted.clone()) {
+                Ok(pieces) => return Ok(Loaded { pieces, source }),
+                Err(error) => {
+                    passing |= matches!(error, StoreError::Busy);
+                    reasons.push(format!("this node: {error}"));
+                }
+            }
+        }
+        let mut peers = Vec::new();
+        for &holder in block.holders.iter().filter(|holder| **holder != self.node()) {
+            match self.members.get(holder) {
+                Some(peer) => peers.push(peer),
+                // It has joined since the last heartbeat.
+                None => passing = true,
+            }
+        }
+        // The lot spreads a file's readers over its holders.
+        peers.sort_by_cached_key(|peer| {
+            (self.members.is_doubtful(peer), lot(block.id, peer.id).to_bits())
+        });
+        for peer in peers {
+            match self.observe(&peer, self.network.fetch(peer.address, block.id, wanted.clone())) {
+                Ok(pieces) => return Ok(Loaded { pieces, source: Source::Remote }),
+                Err(error) => {
+                    passing |= may_pass(&error);
+                    reasons.push(format!("{}: {error}", peer.name));
+                }
+            }
+        }
+        let reason = if reasons.is_empty() { "no node has it".into() } else { reasons.join("; ") };
+        let block = block.id;
+        Err(if passing {
+            Error::Unreachable { block, reason }
+        } else {
+            Error::Lost { block, reason }
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! Blocks wherever they are: in this node's tiers, or on its peers. Knows nothing of files.
+
+mod fetch;
+mod persist;
+mod replicate;
+mod serve;
+mod staging;
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use tierline_proto::{Joined, Member, NodeId, PeerCommand, ReadReport};
+use tierline_store::Store;
+use tierline_transport::{Network, TransferError};
+
+use self::staging::Staging;
+pub use self::{fetch::Appetite, replicate::Sealed};
+use crate::members::Members;
+use crate::workers::Workers;
+
+const COPIER_THREADS: usize = 8;
+const PREFETCH_THREADS: usize = 4;
+const QUEUED_JOBS: usize = 64;
+
+#[derive(Default)]
+pub struct Counters {
+    dram: AtomicU64,
+    nvme: AtomicU64,
+    remote: AtomicU64,
+    damaged_on_wire: AtomicU64,
+}
+
+impl Counters {
+    pub fn reads(&self) -> ReadReport {
+        ReadReport {
+            dram_bytes: self.dram.load(Ordering::Relaxed),
+            nvme_bytes: self.nvme.load(Ordering::Relaxed),
+            remote_bytes: self.remote.load(Ordering::Relaxed),
+        }
+    }
+
+    pub fn damaged_on_wire(&self) -> u64 {
+        self.damaged_on_wire.load(Ordering::Relaxed)
+    }
+}
+
+pub struct Blocks {
+    pub store: Store,
+    pub network: Network,
+    pub members: Members,
+    pub counters: Counters,
+    /// Sends full blocks to their other holders while the writer goes on.
+    pub copiers: Workers,
+    prefetchers: Workers,
+    staging: Mutex<Staging>,
+    /// This node, as its peers know it.
+    me: Joined,
+}
+
+impl Blocks {
+    pub fn new(store: Store, network: Network, me: Joined) -> io::Result<Self> {
+        Ok(Self {
+            store,
+            network,
+            members: Members::default(),
+            counters: Counters::default(),
+            copiers: Workers::start("copy", COPIER_THREADS, QUEUED_JOBS)?,
+            prefetchers: Workers::start("prefetch", PREFETCH_THREADS, QUEUED_JOBS)?,
+            staging: Mutex::default(),
+            me,
+        })
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.me.ticket.node
+    }
+
+    pub fn expire_staged(&self) {
+        self.staging.lock().expire();
+    }
+
+    fn command(&self, peer: &Member, command: &PeerCommand) -> Result<(), TransferError> {
+        self.observe(peer, self.network.command(peer.address, command))
+    }
+
+    /// Notes what a call says about the peer and the wire to it.
+    fn observe<T>(
+        &self,
+        peer: &Member,
+        outcome: Result<T, TransferError>,
+    ) -> Result<T, TransferError> {
+        if matches!(outcome, Err(TransferError::Damaged(..))) {
+            self.counters.damaged_on_wire.fetch_add(1, Ordering::Relaxed);
+        }
+        self.members.note(peer.id, !matches!(outcome, Err(TransferError::Unreachable(..))));
+        outcome
+    }
+}
+
+/// Whether asking the same peer again could help.
+fn may_pass(error: &TransferError) -> bool {
+    use tierline_proto::PeerError::{Damaged, Missing, NoRoom};
+    !matches!(error, TransferError::Refused(Missing | Damaged | NoRoom))
+}

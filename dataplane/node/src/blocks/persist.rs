@@ -1,0 +1,100 @@
+//! Has every holder of some blocks put them on NVMe.
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use tierline_proto::{BlockId, BlockInfo, NodeId, PeerCommand, VolumeSpec};
+
+use super::{Blocks, may_pass};
+use crate::patience::{self, Patience};
+use crate::{Error, Result};
+
+/// Bounds the threads that one fsync starts.
+const HOLDERS_AT_ONCE: usize = 16;
+
+/// Why one holder did not persist its share.
+struct Failure {
+    reason: String,
+    may_pass: bool,
+}
+
+impl Blocks {
+    /// Waits for every holder that is up. Succeeds if each block is then durable on as many nodes
+    /// as the volume requires.
+    pub fn persist(&self, blocks: &[BlockInfo], spec: &VolumeSpec) -> Result<()> {
+        let mut shares = BTreeMap::<NodeId, Vec<BlockId>>::new();
+        for block in blocks {
+            block.holders.iter().for_each(|node| shares.entry(*node).or_default().push(block.id));
+        }
+        let mut patience = Patience::new();
+        loop {
+            let failures = self.ask_holders(&shares);
+            shares.retain(|node, _| failures.contains_key(node));
+            let short = blocks.iter().find(|block| {
+                let done = block.holders.iter().filter(|node| !failures.contains_key(node));
+                done.count() < block.holders.len().clamp(1, spec.min_replicas.max(1).into())
+            });
+            let is_up = |node| self.members.get(node).is_some_and(|member| member.up);
+            let mut passing = failures.iter().filter(|(_, failure)| failure.may_pass);
+            let limit = match short {
+                Some(_) if passing.next().is_some() => Some(patience::FOR_PEER),
+                None if passing.any(|(node, _)| is_up(*node)) => Some(patience::FOR_SPARE_COPY),
+                _ => None,
+            };
+            if limit.is_some_and(|limit| patience.wait(limit)) {
+                continue;
+            }
+            let reasons: Vec<_> = failures.values().map(|failure| &*failure.reason).collect();
+            let reason = reasons.join("; ");
+            return match short {
+                Some(block) if limit.is_some() => {
+                    Err(Error::Unreachable { block: block.id, reason })
+                }
+                Some(block) => Err(Error::Lost { block: block.id, reason }),
+                None => {
+                    if !failures.is_empty() {
+                        tracing::warn!("synced fewer copies than were written: {reason}");
+                    }
+                    Ok(())
+                }
+            };
+        }
+    }
+
+    fn ask_holders(&self, shares: &BTreeMap<NodeId, Vec<BlockId>>) -> BTreeMap<NodeId, Failure> {
+        let ask = |(node, blocks): (&NodeId, &Vec<BlockId>)| {
+            self.ask_holder(*node, blocks).err().map(|failure| (*node, failure))
+        };
+        let mut failures = BTreeMap::new();
+        for group in shares.iter().collect::<Vec<_>>().chunks(HOLDERS_AT_ONCE) {
+            thread::scope(|scope| {
+                let spawn = |share| thread::Builder::new().spawn_scoped(scope, move || ask(share));
+                let others: Vec<_> =
+                    group[1..].iter().map(|&share| (share, spawn(share))).collect();
+                failures.extend(ask(group[0]));
+                for (share, thread) in others {
+                    // Without a thread of its own, the holder is asked from this one.
+                    let outcome = thread.ok().and_then(|thread| thread.join().ok());
+                    failures.extend(outcome.unwrap_or_else(|| ask(share)));
+                }
+            });
+        }
+        failures
+    }
+
+    fn ask_holder(&self, node: NodeId, blocks: &[BlockId]) -> Result<(), Failure> {
+        if node == self.node() {
+            let failed = |error| Failure { reason: format!("this node: {error}"), may_pass: false };
+            return self.store.persist(blocks).map_err(failed);
+        }
+        let Some(peer) = self.members.get(node).filter(|peer| peer.up) else {
+            return Err(Failure {
+                reason: format!("node number {} is down", node.0),
+                may_pass: true,
+            });
+        };
+        self.command(&peer, &PeerCommand::Persist { blocks: blocks.to_vec() }).map_err(|error| {
+            Failure { reason: format!("{}: {error}", peer.name), may_pass: may_pass(&error) }
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! Gives a newly sealed block its replicas.
+
+use std::ops::Range;
+
+use tierline_proto::{BlockId, BlockInfo, Member, NodeId, PeerCommand, PeerError, VolumeSpec};
+use tierline_store::{Kept, Policy};
+use tierline_transport::TransferError;
+
+use super::Blocks;
+use crate::members::{choose, room};
+use crate::patience::{self, Patience};
+use crate::{Error, Result};
+
+/// A block that this node has written, and no other holds yet.
+#[derive(Clone)]
+pub struct Sealed {
+    pub id: BlockId,
+    pub span: Range<u32>,
+    pub kept: Kept,
+}
+
+/// The nodes that did not answer in one pass over the cluster.
+#[derive(Default)]
+struct Silence {
+    last_reason: Option<String>,
+    /// One of them was sound until now, so it may only be restarting.
+    fresh: bool,
+}
+
+impl Blocks {
+    /// Whether [`Self::replicate`] will have to talk to a peer.
+    pub fn needs_peers(&self, block: &Sealed, spec: &VolumeSpec) -> bool {
+        block.kept != Kept::Replica || (spec.replicas > 1 && self.members.all().members.len() > 1)
+    }
+
+    /// Makes `spec.replicas` copies where that many nodes can take one, and fails with fewer than
+    /// `spec.min_replicas`. `holders` has those that exist, also after a failure.
+    pub fn replicate(
+        &self,
+        block: &Sealed,
+        spec: &VolumeSpec,
+        holders: &mut Vec<NodeId>,
+    ) -> Result<BlockInfo> {
+        if block.kept == Kept::Replica && !holders.contains(&self.node()) {
+            holders.push(self.node());
+        }
+        let (mut patience, mut hopeful) = (Patience::new(), false);
+        while holders.len() < spec.replicas.into() {
+            let silence = self.offer(block, spec, hopeful, holders);
+            hopeful |= silence.fresh;
+            let enough = holders.len() >= spec.min_replicas.into();
+            let (limit, failure) = match silence.last_reason {
+                Some(_) if enough && hopeful => (patience::FOR_SPARE_COPY, None),
+                _ if enough => break,
+                Some(reason) => {
+                    (patience::FOR_PEER, Some(Error::Unreachable { block: block.id, reason }))
+                }
+                None => (patience::FOR_ROOM, Some(Error::ClusterFull)),
+            };
+            if holders.len() >= spec.replicas.into() || !patience.wait(limit) {
+                failure.map_or(Ok(()), Err)?;
+                break;
+            }
+        }
+        Ok(BlockInfo { id: block.id, span: block.span.clone(), holders: holders.clone() })
+    }
+
+    /// Deletes this node's copy of a block that it has sent, unless that is a replica.
+    pub fn release_spool(&self, block: &BlockInfo) -> Result<()> {
+        if !block.holders.contains(&self.node()) {
+            self.store.remove(&[block.id])?;
+        }
+        Ok(())
+    }
+
+    /// Asks each suitable node at most once, best first, until there are enough copies. Nodes that
+    /// seem full or dead are asked only for a copy that is required, or if still `hopeful`.
+    fn offer(
+        &self,
+        block: &Sealed,
+        spec: &VolumeSpec,
+        hopeful: bool,
+        holders: &mut Vec<NodeId>,
+    ) -> Silence {
+        let (all, policy) = (self.members.all(), self.members.policy(spec));
+        let (mut asked, mut silence) = (vec![self.node()], Silence::default());
+        while holders.len() < spec.replicas.into() {
+            let held: Vec<_> = all.members.iter().filter(|m| holders.contains(&m.id)).collect();
+            let others = || {
+                all.members.iter().filter(|m| !asked.contains(&m.id) && !holders.contains(&m.id))
+            };
+            let required = holders.len() < spec.min_replicas.into();
+            let has_room = |member: &&Member| room(member, &policy).is_some_and(|room| room > 0);
+            let sound = others().filter(has_room).filter(|m| !self.members.is_doubtful(m));
+            let rest = others().filter(|m| required || (hopeful && m.up && has_room(m)));
+            let Some(peer) = choose(block.id, &policy, &held, sound)
+                .or_else(|| choose(block.id, &policy, &held, rest))
+            else {
+                break;
+            };
+            asked.push(peer.id);
+            let was_sound = !self.members.is_doubtful(peer);
+            match self.command(peer, &self.replicate_command(block, &policy)) {
+                Ok(()) => holders.push(peer.id),
+                Err(TransferError::Refused(PeerError::NoRoom)) => {}
+                Err(error) => {
+                    if was_sound {
+                        tracing::warn!(block = %block.id, "cannot copy to {}: {error}", peer.name);
+                    }
+                    silence.fresh |= was_sound;
+                    silence.last_reason = Some(format!("{}: {error}", peer.name));
+                }
+            }
+        }
+        silence
+    }
+
+    fn replicate_command(&self, block: &Sealed, policy: &Policy) -> PeerCommand {
+        PeerCommand::Replicate {
+            block: block.id,
+            span: block.span.clone(),
+            from: self.me.address,
+            tiers: policy.tiers.clone(),
+            durable: policy.durable,
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! What this node does for its peers.
+
+use std::ops::Range;
+
+use tierline_memory::Pieces;
+use tierline_proto::{BlockId, PeerCommand, PeerError};
+use tierline_store::{Policy, Role, StoreError};
+use tierline_transport::{Holder, TransferError};
+
+use super::Blocks;
+
+fn refusal(error: StoreError) -> PeerError {
+    match error {
+        StoreError::Missing => PeerError::Missing,
+        StoreError::Damaged => PeerError::Damaged,
+        StoreError::NoRoom => PeerError::NoRoom,
+        StoreError::Busy => PeerError::Busy,
+        other => PeerError::Failed(other.to_string()),
+    }
+}
+
+impl Holder for Blocks {
+    fn serve(&self, block: BlockId, wanted: Range<u32>) -> Result<Pieces, PeerError> {
+        self.store.read(block, wanted).map_err(refusal)
+    }
+
+    fn command(&self, command: PeerCommand) -> Result<(), PeerError> {
+        match command {
+            PeerCommand::Replicate { block, span, from, tiers, durable } => {
+                let pieces =
+                    self.network.fetch(from, block, span.clone()).map_err(|e| match e {
+                        TransferError::Busy => PeerError::Busy,
+                        error => PeerError::Failed(format!("cannot fetch from {from}: {error}")),
+                    })?;
+                if pieces.range != span {
+                    return Err(PeerError::Failed(format!("{from} sent only {:?}", pieces.range)));
+                }
+                let policy = Policy { tiers, durable };
+                self.store.put(block, &pieces, Role::Replica, &policy).map_err(refusal)
+            }
+            PeerCommand::Persist { blocks } => self.store.persist(&blocks).map_err(refusal),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Whole blocks that are being loaded, or were loaded and are not in DRAM.
+//!
+//! Readers of one block share one load. A block that no tier would cache waits here for the reader
+//! that it was loaded for.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use tierline_memory::Pieces;
+use tierline_proto::BlockId;
+
+/// Half of the transfer buffers, so that serving and replication always have some.
+const CAPACITY: usize = crate::agent::TRANSFER_BUFFERS / 2;
+/// A block that nobody has read for this long was loaded in vain.
+const IDLE_LIMIT: Duration = Duration::from_secs(1);
+
+/// Filled once, by whoever comes first; the rest wait. `None` if the load failed.
+pub type Slot = Arc<OnceLock<Option<Loaded>>>;
+
+#[derive(Clone)]
+pub struct Loaded {
+    pub pieces: Pieces,
+    pub source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Dram,
+    Nvme,
+    Remote,
+}
+
+#[derive(Default)]
+pub struct Staging(HashMap<BlockId, (Slot, Instant)>);
+
+impl Staging {
+    pub fn get(&mut self, block: BlockId) -> Option<Slot> {
+        let (slot, used) = self.0.get_mut(&block)?;
+        *used = Instant::now();
+        Some(slot.clone())
+    }
+
+    /// A new slot, unless the block has one or there is no room.
+    pub fn reserve(&mut self, block: BlockId) -> Option<Slot> {
+        let free = self.0.len() < CAPACITY && !self.0.contains_key(&block);
+        free.then(|| self.0.entry(block).or_insert((Slot::default(), Instant::now())).0.clone())
+    }
+
+    pub fn release(&mut self, block: BlockId) {
+        self.0.remove(&block);
+    }
+
+    pub fn expire(&mut self) {
+        self.0.retain(|_, (slot, used)| slot.get().is_none() || used.elapsed() < IDLE_LIMIT);
+    }
+}

@@ -1,0 +1,71 @@
+//! Tells the meta server what this node holds open, and carries out its orders.
+
+use std::thread;
+
+use tierline_control::CallError;
+use tierline_proto::limits::HEARTBEAT_INTERVAL;
+use tierline_proto::{Heartbeat, Orders, Reply, Request};
+
+use crate::Error;
+use crate::agent::Node;
+
+/// Runs until the node leaves.
+pub fn keep(node: &Node) {
+    while !node.session.has_left() {
+        thread::sleep(HEARTBEAT_INTERVAL);
+        if let Err(error) = beat(node) {
+            // The lease poller warns of the same outage.
+            tracing::debug!("missed a heartbeat: {error}");
+        }
+        node.blocks.expire_staged();
+        node.tidy_volumes();
+    }
+}
+
+pub fn beat(node: &Node) -> Result<(), CallError> {
+    let mut obeyed = node.obeyed.lock();
+    let volumes = node.volumes();
+    let stamps: Vec<_> = volumes.iter().map(|volume| volume.quota().stamp()).collect();
+    let heartbeat = Heartbeat {
+        report: node.report(),
+        mounted: volumes.iter().map(|volume| volume.mounted()).collect(),
+        obeyed: *obeyed,
+        membership: node.blocks.members.version(),
+    };
+    let reply = node.session.try_call(|ticket| Request::Heartbeat { ticket, heartbeat })?;
+    let Reply::Orders(mut orders) = reply else {
+        return Err(CallError::Rejected(Error::UnexpectedReply.to_string()));
+    };
+    if let Some(membership) = orders.membership.take() {
+        node.blocks.members.update(membership);
+    }
+    for (volume, stamp) in volumes.iter().zip(stamps) {
+        if let Some(info) = orders.volumes.iter().find(|info| info.id == volume.id()) {
+            volume.quota().refresh(stamp, info.clone());
+        }
+    }
+    for &(volume, ino) in &orders.watched {
+        if let Some(volume) = node.volume(volume) {
+            volume.publish_soon(ino);
+        }
+    }
+    // Orders that fail are not acknowledged, and so come again.
+    *obeyed = match free(node, &orders) {
+        Ok(()) => orders.through,
+        Err(error) => {
+            tracing::warn!("cannot delete freed blocks: {error}");
+            0
+        }
+    };
+    Ok(())
+}
+
+fn free(node: &Node, orders: &Orders) -> Result<(), Error> {
+    let store = &node.blocks.store;
+    store.remove(&orders.drop_blocks)?;
+    store.forget_cached(&orders.freed)?;
+    for &volume in &orders.drop_volumes {
+        store.remove_volume(volume)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! Polls the meta server for revocations, which also renews this node's leases.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tierline_control::CallError;
+use tierline_proto::limits::LEASE_TERM;
+use tierline_proto::{Event, Reply, Request, Ticket};
+
+use crate::agent::Node;
+
+/// Allows for a clock that runs slower here than on the meta server.
+const CLOCK_MARGIN: Duration = Duration::from_millis(200);
+/// Short, since a restarted meta server holds back changes until every node has joined it.
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// Runs until the node leaves.
+pub fn keep(node: &Node) {
+    let mut progress = None;
+    let mut failing = false;
+    while !node.session.has_left() {
+        let outcome = poll(node, &mut progress);
+        if let Err(error) = &outcome {
+            if !failing && !node.session.has_left() {
+                tracing::warn!("lost the meta server; calls pause until it is back: {error}");
+            }
+            thread::sleep(RETRY_PAUSE);
+        }
+        failing = outcome.is_err();
+    }
+}
+
+/// `progress` is the ticket last polled with, and the last of its events that was applied.
+fn poll(node: &Node, progress: &mut Option<(Ticket, u64)>) -> Result<(), CallError> {
+    let ticket = node.session.join()?.ticket;
+    let acknowledged = match *progress {
+        Some((known, acknowledged)) if known == ticket => acknowledged,
+        _ => {
+            // Whatever changed between two tickets was never revoked.
+            node.volumes().iter().for_each(|volume| volume.revoke_all());
+            0
+        }
+    };
+    *progress = Some((ticket, acknowledged));
+    let sent = Instant::now();
+    let reply = node.session.try_call(|_| Request::Poll { ticket, acknowledged })?;
+    let Reply::Events(events) = reply else {
+        return Err(CallError::Rejected(crate::Error::UnexpectedReply.to_string()));
+    };
+    events.events.iter().for_each(|event| apply(node, event));
+    *progress = Some((ticket, events.through));
+    node.session.renew(ticket, sent + LEASE_TERM - CLOCK_MARGIN);
+    Ok(())
+}
+
+/// The agent's cache goes first, or the kernel could fill its own from it again.
+fn apply(node: &Node, event: &Event) {
+    match *event {
+        Event::Revoke(volume, ino) => {
+            node.session.cache().forget((volume, ino));
+            if let Some(volume) = node.volume(volume) {
+                volume.revoke(ino);
+            }
+        }
+        Event::RevokeAll => {
+            node.session.cache().clear();
+            node.volumes().iter().for_each(|volume| volume.revoke_all());
+        }
+    }
+}

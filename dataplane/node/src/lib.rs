@@ -1,0 +1,30 @@
+//! The node agent: reads and writes files over the meta server, this node's tiers and its peers.
+//!
+//! Read [`Volume`] first: it has one method for each thing that a program can do to a file.
+//!
+//! - A write returns once its bytes are in a tier and its extent is in a journal, so that the next
+//!   agent can commit it.
+//! - A commit names only blocks that are sealed and held by enough nodes.
+//! - Metadata is cached only under a lease, and revoking one waits for no file's lock.
+//!
+//! Every call blocks, and waits out a restart of the meta server or of a peer. This crate knows
+//! neither FUSE nor Kubernetes.
+
+mod agent;
+mod blocks;
+mod cache;
+mod error;
+mod extent_map;
+mod heartbeat;
+mod leases;
+mod members;
+mod patience;
+mod pending;
+mod session;
+mod volume;
+mod workers;
+
+pub use agent::{Agent, AgentConfig, PassthroughCounters};
+pub use error::{Error, Result, StartError};
+pub use tierline_transport::PortChoice;
+pub use volume::{Found, KernelCache, Lent, ReadBytes, Volume};

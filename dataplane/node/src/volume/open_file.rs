@@ -1,0 +1,108 @@
+//! What this node keeps for a file that is open, or has writes pending.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use tierline_proto::limits::EXTENTS_PER_COMMIT;
+use tierline_proto::{BlockInfo, Ino};
+
+use super::read_ahead::ReadAhead;
+use crate::pending::{Pending, Unpublished};
+
+/// No file has this version.
+const UNKNOWN: u64 = u64::MAX;
+
+pub struct OpenFile {
+    pub ino: Ino,
+    /// Held throughout a write or a commit. Reach it through `Volume::with_pending`.
+    pub pending: Mutex<Pending>,
+    /// A summary of `pending`, so that `stat` and reads need not wait for its lock.
+    pub unpublished: Mutex<Option<Unpublished>>,
+    pub unsynced: Mutex<Unsynced>,
+    /// The windows that commits have touched since the file was last compacted.
+    pub untidy: Mutex<BTreeSet<u32>>,
+    pub pattern: Mutex<ReadAhead>,
+    /// The data version whose bytes the kernel may have cached.
+    cached_version: AtomicU64,
+    /// Held while the kernel drops those bytes.
+    pub refreshing: Mutex<()>,
+    /// The lease on the file was revoked, so another node may have written to it.
+    pub revoked: AtomicBool,
+    /// Another node is looking at the file, and should see the pending writes.
+    pub watched: AtomicBool,
+    pub chore_queued: AtomicBool,
+}
+
+impl OpenFile {
+    pub fn new(ino: Ino, pending: Pending) -> Self {
+        Self {
+            ino,
+            pending: Mutex::new(pending),
+            unpublished: Mutex::new(None),
+            unsynced: Mutex::default(),
+            untidy: Mutex::default(),
+            pattern: Mutex::default(),
+            cached_version: AtomicU64::new(UNKNOWN),
+            refreshing: Mutex::new(()),
+            revoked: AtomicBool::new(false),
+            watched: AtomicBool::new(false),
+            chore_queued: AtomicBool::new(false),
+        }
+    }
+
+    pub fn has_unpublished(&self) -> bool {
+        self.unpublished.lock().is_some()
+    }
+
+    pub fn is_untidy(&self) -> bool {
+        !self.untidy.lock().is_empty()
+    }
+
+    pub fn first_opened_at(&self, data_version: u64) {
+        self.advance_cached(UNKNOWN, data_version);
+    }
+
+    /// The kernel saw the bytes of this node's own commit being written, so its cache is as good
+    /// as it was.
+    pub fn committed(&self, data_version: u64, blocks: &[BlockInfo]) {
+        self.advance_cached(data_version.wrapping_sub(1), data_version);
+        self.unsynced.lock().add(data_version, blocks);
+    }
+
+    fn advance_cached(&self, from: u64, to: u64) {
+        // Losing the exchange leaves the version outdated, which only drops the cache once more.
+        let _ = self.cached_version.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire);
+    }
+
+    /// Notes the version that the kernel will cache from now on. Returns whether it differs.
+    pub fn move_cache_to(&self, data_version: u64) -> bool {
+        self.cached_version.swap(data_version, Ordering::AcqRel) != data_version
+    }
+}
+
+/// The blocks committed since the last fsync, so that the next need not go through the whole file.
+#[derive(Default)]
+pub struct Unsynced(Option<(u64, Vec<BlockInfo>)>);
+
+impl Unsynced {
+    pub fn synced_at(&mut self, data_version: u64) {
+        self.0 = Some((data_version, Vec::new()));
+    }
+
+    /// `None` if the file has changed in ways that this node did not follow.
+    pub fn at(&self, data_version: u64) -> Option<Vec<BlockInfo>> {
+        self.0
+            .as_ref()
+            .filter(|(known, _)| *known == data_version)
+            .map(|(_, blocks)| blocks.clone())
+    }
+
+    fn add(&mut self, data_version: u64, new: &[BlockInfo]) {
+        self.0 = self.0.take().and_then(|(known, mut blocks)| {
+            blocks.extend_from_slice(new);
+            let followed = known.wrapping_add(1) == data_version;
+            (followed && blocks.len() <= EXTENTS_PER_COMMIT).then_some((data_version, blocks))
+        });
+    }
+}

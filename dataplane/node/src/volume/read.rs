@@ -1,0 +1,191 @@
+//! Reads a file's bytes, or lends the file that holds them.
+
+use std::fs::File;
+use std::ops::{Deref, Range};
+
+use tierline_memory::View;
+use tierline_proto::limits::PASSTHROUGH_MIN_BYTES;
+use tierline_proto::{Extent, Ino, Query};
+
+use super::Volume;
+use super::open_file::OpenFile;
+use crate::blocks::Appetite;
+use crate::patience::{self, Patience};
+use crate::session::answer;
+use crate::{Error, Result};
+
+pub enum ReadBytes {
+    /// The bytes lay together, and were not copied.
+    Borrowed(View),
+    Gathered(Vec<u8>),
+}
+
+impl Deref for ReadBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Borrowed(view) => view,
+            Self::Gathered(bytes) => bytes,
+        }
+    }
+}
+
+/// A read-only file in this node's DRAM that holds exactly one version of a file.
+#[derive(Debug)]
+pub struct Lent {
+    pub file: File,
+    pub data_version: u64,
+    pub size: u64,
+}
+
+/// Where `extent` lies among the bytes of `range`.
+fn place<'a>(bytes: &'a mut [u8], range: &Range<u64>, extent: &Extent) -> &'a mut [u8] {
+    &mut bytes[(extent.offset - range.start) as usize..][..extent.len as usize]
+}
+
+impl Volume {
+    /// Fewer than `len` bytes only at the file's end.
+    pub fn read(&self, ino: Ino, offset: u64, len: u32) -> Result<ReadBytes> {
+        let file = self.file(ino)?;
+        let wanted = offset..offset.saturating_add(len.into());
+        let mut patience = Patience::new();
+        loop {
+            let data_version = self.committed_attr(ino)?.data_version;
+            let error = match self.read_once(&file, wanted.clone()) {
+                Err(error @ (Error::Lost { .. } | Error::Unreachable { .. })) => error,
+                outcome => return outcome,
+            };
+            // The block may be gone because another node has overwritten it.
+            self.forget(ino);
+            let hopeful = self.committed_attr(ino)?.data_version != data_version
+                || matches!(error, Error::Unreachable { .. });
+            if !hopeful || !patience.wait(patience::FOR_PEER) {
+                return Err(error);
+            }
+        }
+    }
+
+    fn read_once(&self, file: &OpenFile, wanted: Range<u64>) -> Result<ReadBytes> {
+        if !file.has_unpublished() {
+            let size = self.committed_attr(file.ino)?.size;
+            return self.read_committed(file, wanted.start.min(size)..wanted.end.min(size));
+        }
+        self.with_pending(file, |pending| {
+            if pending.is_appending() {
+                // Only the commit decides where appended bytes lie.
+                self.commit(file, pending)?;
+            }
+            let pending_end = pending.unpublished().map_or(0, |unpublished| unpublished.end);
+            let size = self.committed_attr(file.ino)?.size.max(pending_end);
+            let range = wanted.start.min(size)..wanted.end.min(size);
+            let extents = pending.extents_within(range.clone());
+            if extents.is_empty() {
+                return self.read_committed(file, range);
+            }
+            let covered: u64 = extents.iter().map(|extent| u64::from(extent.len)).sum();
+            let mut bytes = match range.end - range.start {
+                len if len == covered => vec![0; len as usize],
+                _ => self.read_committed(file, range.clone())?.to_vec(),
+            };
+            for extent in &extents {
+                pending.read(extent, place(&mut bytes, &range, extent), &self.quota().spec())?;
+            }
+            Ok(ReadBytes::Gathered(bytes))
+        })
+    }
+
+    /// All of `range`, with zeros where no extent lies.
+    fn read_committed(&self, file: &OpenFile, range: Range<u64>) -> Result<ReadBytes> {
+        let len = (range.end - range.start) as usize;
+        let policy = self.blocks().members.policy(&self.quota().spec());
+        let advice = file.pattern.lock().observe(&range);
+        self.walk(file.ino, advice.ahead, |extent, block| {
+            if is_most_of(&extent, block.span.len()) {
+                self.blocks().prefetch(block, &policy);
+            }
+            Ok(true)
+        })?;
+        let (mut whole, mut gathered) = (None, Vec::new());
+        self.walk(file.ino, range.clone(), |extent, block| {
+            // A read that is stitched from scraps says nothing about the rest of their blocks.
+            let appetite = if is_most_of(&extent, len) { advice.appetite } else { Appetite::Part };
+            let view = self.blocks().read(block, extent.block_range(), appetite, &policy)?;
+            if view.len() == len {
+                whole = Some(view);
+            } else {
+                gathered.resize(len, 0);
+                place(&mut gathered, &range, &extent).copy_from_slice(&view);
+            }
+            Ok(true)
+        })?;
+        Ok(whole.map_or_else(
+            || {
+                gathered.resize(len, 0);
+                ReadBytes::Gathered(gathered)
+            },
+            ReadBytes::Borrowed,
+        ))
+    }
+
+    /// The first offset from `offset` on that starts a hole, or else data.
+    pub fn seek(&self, ino: Ino, offset: u64, hole: bool) -> Result<u64> {
+        self.flush(ino)?;
+        let size = self.committed_attr(ino)?.size;
+        if offset >= size {
+            return Err(Error::PastEnd);
+        }
+        let (mut data, mut data_end) = (None, offset);
+        self.walk(ino, offset..size, |extent, _| {
+            data = data.or(Some(extent.offset));
+            let adjoins = extent.offset == data_end;
+            if adjoins {
+                data_end = extent.end();
+            }
+            Ok(hole && adjoins)
+        })?;
+        if hole { Ok(data_end) } else { data.ok_or(Error::PastEnd) }
+    }
+
+    /// The file for passthrough, if it is large, was written once, is wholly in this node's DRAM,
+    /// and is open for writing nowhere.
+    pub fn lend(&self, ino: Ino) -> Option<Lent> {
+        // An ordinary open follows, and meets the same fault.
+        self.try_lend(ino).inspect_err(|error| tracing::debug!("not lent: {error}")).ok()?
+    }
+
+    fn try_lend(&self, ino: Ino) -> Result<Option<Lent>> {
+        let attr = self.committed_attr(ino)?;
+        if !self.quota().spec().passthrough
+            || attr.size < PASSTHROUGH_MIN_BYTES
+            || attr.allocated != attr.size
+            || self.has_writers(ino)
+            || self.file(ino).is_ok_and(|file| file.has_unpublished())
+        {
+            return Ok(None);
+        }
+        let (mut source, mut plain) = (None, true);
+        self.walk(ino, 0..attr.size, |extent, _| {
+            let block = extent.block;
+            plain = *source.get_or_insert((block.volume, block.segment))
+                == (block.volume, block.segment)
+                && block.segment_offset() + u64::from(extent.start) == extent.offset
+                && self.blocks().store.holding(block).is_some_and(|holding| holding.in_memory);
+            Ok(plain)
+        })?;
+        let Some((volume, segment)) = source.filter(|_| plain) else { return Ok(None) };
+        if answer!(self.query(&Query::WrittenElsewhere(ino))?.1, Flag)?
+            || self.committed_attr(ino)?.data_version != attr.data_version
+        {
+            return Ok(None);
+        }
+        let lent = self.blocks().store.lend(volume, segment, attr.size);
+        let file =
+            lent.inspect_err(|reason| tracing::debug!(ino = ino.0, "not lent: {reason}")).ok();
+        Ok(file.map(|file| Lent { file, data_version: attr.data_version, size: attr.size }))
+    }
+}
+
+fn is_most_of(extent: &Extent, bytes: usize) -> bool {
+    extent.len as usize >= bytes / 2
+}
