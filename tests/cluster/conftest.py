@@ -1,0 +1,37 @@
+"""One installation serves all the tests, and each test has a namespace of its own."""
+
+from collections.abc import Generator, Iterator
+
+import pytest
+
+import installation
+from cluster import SYSTEM, Namespace, schedulable_nodes
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tierline() -> Iterator[None]:
+    installation.install()
+    installation.await_settled()
+    yield
+    installation.uninstall()
+
+
+@pytest.fixture(scope="session")
+def nodes() -> list[str]:
+    return schedulable_nodes()
+
+
+@pytest.fixture
+def namespace() -> Iterator[Namespace]:
+    namespace = Namespace.fresh()
+    yield namespace
+    namespace.remove()
+    SYSTEM.kubectl("delete", "storageclasses,storagetiers", "-l", "tierline.dev/test")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        report.sections.append(("the cluster", installation.diagnostics()))
+    return report

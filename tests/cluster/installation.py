@@ -1,0 +1,82 @@
+"""The chart and its pods."""
+
+from cluster import EXAMPLES, IMAGE, LAB, REPOSITORY, SYSTEM, Failed, Object, eventually, holds, run
+
+
+def install() -> str:
+    """Installs the chart and the example tiers, and returns what helm and kubectl said."""
+    repository, _, tag = IMAGE.rpartition(":")
+    # The lab's nodes have the image under the chart's default name.
+    values = [] if LAB else ["--set-string", f"image.repository={repository},image.tag={tag}"]
+    chart = REPOSITORY / "charts/tierline"
+    said = run(
+        "helm", "install", "tierline", chart, "-n", SYSTEM.name, "--create-namespace", *values
+    )
+    return said + SYSTEM.kubectl("apply", "-f", EXAMPLES / "tiers.yaml")
+
+
+def uninstall() -> None:
+    """Removes the tests' volumes first, since that takes the operator."""
+    SYSTEM.kubectl("delete", "namespaces", "-l", "tierline.dev/test", "--wait=false")
+    eventually("every volume to go", lambda: not tierline_volumes())
+    SYSTEM.kubectl("delete", "-f", EXAMPLES / "tiers.yaml")
+    run("helm", "uninstall", "tierline", "-n", SYSTEM.name)
+
+
+def tierline_volumes() -> list[Object]:
+    volumes = SYSTEM.all("persistentvolumes")
+    return [v for v in volumes if v["spec"].get("csi", {}).get("driver") == "csi.tierline.dev"]
+
+
+def await_settled() -> None:
+    def settled() -> bool:
+        clusters = SYSTEM.all("storageclusters")
+        tiers_ready = all(holds("Ready", tier) for tier in SYSTEM.all("storagetiers"))
+        return tiers_ready and any(holds("Ready", c) and holds("UpToDate", c) for c in clusters)
+
+    eventually("every tier and pod to be ready", settled)
+
+
+def used_bytes() -> int:
+    return sum(tier["status"]["usedBytes"] for tier in SYSTEM.all("storagetiers"))
+
+
+def pods(component: str, node: str | None = None) -> list[Object]:
+    found = SYSTEM.all("pods", "-l", f"app.kubernetes.io/component={component}")
+    return [pod for pod in found if node in (None, pod["spec"].get("nodeName"))]
+
+
+def await_successor(old: Object) -> None:
+    component = old["metadata"]["labels"]["app.kubernetes.io/component"]
+
+    def replaced() -> bool:
+        found = pods(component, old["spec"]["nodeName"])
+        return any(
+            p["metadata"]["uid"] != old["metadata"]["uid"] and holds("Ready", p) for p in found
+        )
+
+    eventually(f"a new {component} pod", replaced)
+
+
+def diagnostics() -> str:
+    """All that can be had; a part that cannot is replaced by the reason."""
+    commands = [
+        ["get", "pods,pvc", "--all-namespaces", "-o", "wide"],
+        ["get", "storagetiers,storageclusters,pv", "-o", "wide"],
+        ["get", "events", "--all-namespaces", "--field-selector", "type=Warning"],
+        [
+            "logs",
+            "-l",
+            "app.kubernetes.io/name=tierline",
+            "--prefix",
+            "--tail=25",
+            "--ignore-errors",
+        ],
+    ]
+    parts = []
+    for command in commands:
+        try:
+            parts.append(SYSTEM.kubectl(*command, "--request-timeout=15s"))
+        except Failed as error:
+            parts.append(str(error))
+    return "\n".join(parts)

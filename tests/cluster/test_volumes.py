@@ -1,0 +1,52 @@
+"""What a pod sees of its claim."""
+
+import pytest
+
+from cluster import Failed, Namespace
+from manifests import claim, pod
+
+
+def test_the_size_of_a_claim_is_its_quota(namespace: Namespace, nodes: list[str]) -> None:
+    namespace.apply(claim("32Mi"))
+    namespace.start(pod("user", nodes[0]))
+    assert namespace.shell("user", "df -B1M --output=size /data | tail -1") == "32"
+
+    kept = namespace.shell("user", "head -c 8M /dev/urandom | tee /data/kept | sha256sum")
+    with pytest.raises(Failed, match="No space left on device"):
+        namespace.shell("user", "dd if=/dev/zero of=/data/large bs=1M count=64")
+    assert namespace.shell("user", "sha256sum </data/kept") == kept
+
+    namespace.shell("user", "rm /data/large; dd if=/dev/zero of=/data/small bs=1M count=16")
+
+
+def test_a_read_only_mount_sees_writes_and_makes_none(
+    namespace: Namespace, nodes: list[str]
+) -> None:
+    namespace.apply(claim())
+    namespace.start(
+        pod("writer", nodes[0]),
+        pod("near", nodes[0], read_only=True),
+        pod("far", nodes[1], read_only=True),
+    )
+    written = namespace.shell("writer", "head -c 20M /dev/urandom | tee /data/file | sha256sum")
+    for reader in ("near", "far"):
+        for change in ("touch /data/new", "echo more >>/data/file", "rm /data/file"):
+            with pytest.raises(Failed, match="Read-only file system"):
+                namespace.shell(reader, change)
+        assert namespace.shell(reader, "sha256sum </data/file") == written
+
+
+def test_fs_group_lets_a_user_write_and_changes_no_existing_file(
+    namespace: Namespace, nodes: list[str]
+) -> None:
+    namespace.apply(claim())
+    namespace.start(pod("root", nodes[0]))
+    # A private top folder, so that only fsGroup can let the user in.
+    namespace.shell("root", "chmod 700 /data; umask 077; echo secret >/data/private")
+
+    namespace.start(pod("user", nodes[1], runAsUser=1000, runAsGroup=1000, fsGroup=2000))
+    namespace.shell("user", "mkdir /data/folder; echo mine >/data/folder/file")
+    with pytest.raises(Failed, match="Permission denied"):
+        namespace.shell("user", "cat /data/private")
+    owners = namespace.shell("root", "stat -c %u:%g /data/folder/file /data/private")
+    assert owners.split() == ["1000:2000", "0:0"]
