@@ -12,7 +12,7 @@ use tierline_proto::VolumeId;
 /// A mount of this type has its volume's id as its source.
 pub const FS_TYPE: &str = "fuse.tierline";
 
-/// One line of /proc/self/mountinfo.
+/// One line of /proc/thread-self/mountinfo.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     pub id: u64,
@@ -74,7 +74,7 @@ fn unescape(mut field: &[u8]) -> Vec<u8> {
 }
 
 pub fn mount_table() -> io::Result<Vec<Mount>> {
-    let table = fs::read("/proc/self/mountinfo")?;
+    let table = fs::read("/proc/thread-self/mountinfo")?;
     Ok(table.split(|byte| *byte == b'\n').filter_map(Mount::parse).collect())
 }
 
@@ -96,9 +96,9 @@ impl Site {
         let path: PathBuf = path.components().collect();
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let handle = rustix::fs::open(&path, flags, Mode::empty())?;
-        let path = fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd()))?;
+        let path = fs::read_link(format!("/proc/thread-self/fd/{}", handle.as_raw_fd()))?;
         let containing_mount =
-            fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?
+            fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", handle.as_raw_fd()))?
                 .lines()
                 .find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok())
                 .ok_or_else(|| io::Error::other("/proc gives no mount id"))?;
