@@ -1,0 +1,49 @@
+{{/* A cluster has one installation, so names are fixed. operator/src/names.rs has the same ones. */}}
+
+{{- define "tierline.selector" -}}
+app.kubernetes.io/name: tierline
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "tierline.labels" -}}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* A values file turns a tag of digits into a float, which would print with an exponent. */}}
+{{- define "tierline.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{ .Values.image.repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
+{{- end }}
+
+{{- define "tierline.pullSecrets" -}}
+{{- $secrets := list -}}
+{{- range .Values.image.pullSecrets }}{{ $secrets = append $secrets (dict "name" .) }}{{ end -}}
+{{ toJson $secrets }}
+{{- end }}
+
+{{/* Resources with every quantity as text, since YAML reads `cpu: 0.5` as a number. */}}
+{{- define "tierline.resources" -}}
+{{- $resources := dict -}}
+{{- range $kind, $amounts := . -}}
+{{- $text := dict -}}
+{{- range $name, $amount := $amounts }}{{ $_ := set $text $name (toString $amount) }}{{ end -}}
+{{- $_ := set $resources $kind $text -}}
+{{- end -}}
+{{ toJson $resources }}
+{{- end }}
+
+{{/* What operator/src/settings.rs reads. YAML reads a bare `off` as false. */}}
+{{- define "tierline.settings" -}}
+image: {{ include "tierline.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+imagePullSecrets: {{ include "tierline.pullSecrets" . }}
+rdma: {{ .Values.rdma | default "off" | quote }}
+meta:
+  node: {{ .Values.meta.node | default nil | toJson }}
+  claim: {{ .Values.meta.claim | default nil | toJson }}
+metaResources: {{ include "tierline.resources" .Values.resources.meta }}
+agentResources: {{ include "tierline.resources" .Values.resources.agent }}
+tolerations: {{ .Values.tolerations | default list | toJson }}
+{{- end }}

@@ -1,0 +1,50 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tierline-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tierline.selector" "operator" | nindent 4 }}
+    {{- include "tierline.labels" . | nindent 4 }}
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "tierline.selector" "operator" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "tierline.selector" "operator" | nindent 8 }}
+    spec:
+      serviceAccountName: tierline-operator
+      priorityClassName: system-cluster-critical
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      {{- with .Values.tolerations }}
+      tolerations: {{ toJson . }}
+      {{- end }}
+      {{- if .Values.image.pullSecrets }}
+      imagePullSecrets: {{ include "tierline.pullSecrets" . }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ include "tierline.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [tierline-operator, run]
+          env:
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: TIERLINE_SETTINGS
+              value: {{ include "tierline.settings" . | fromYaml | toJson | quote }}
+          resources: {{ include "tierline.resources" .Values.resources.operator }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}

@@ -1,0 +1,210 @@
+//! Carries out the steps for claims and PersistentVolumes, through the CSI Controller service.
+
+use std::fmt::Debug;
+
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::{
+    api::{
+        core::v1::{PersistentVolume, PersistentVolumeClaim},
+        storage::v1::StorageClass,
+    },
+    apimachinery::pkg::apis::meta::v1::Time,
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, PostParams},
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tierline_control::MetaClient;
+use tierline_csi::csi::{
+    ControllerExpandVolumeRequest, DeleteVolumeRequest, controller_server::Controller as _,
+};
+use tonic::{Code, Request, Status};
+
+use super::{
+    plan::{self, ClaimStep, PROVISIONING_FINALIZER, RECLAIM_FINALIZER, VolumeStep},
+    request::{self, Hold},
+};
+use crate::events::Events;
+
+pub struct Provisioner {
+    client: Client,
+    meta: MetaClient,
+    csi: tierline_csi::Controller,
+    events: Events,
+}
+
+fn message(status: Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
+}
+
+/// Adds or removes a finalizer, unless the object has changed since it was read.
+async fn set_finalizer<K>(api: &Api<K>, object: &K, finalizer: &str, held: bool) -> Result<K>
+where
+    K: Resource + Clone + Debug + DeserializeOwned,
+{
+    if plan::has_finalizer(object, finalizer) == held {
+        return Ok(object.clone());
+    }
+    let others = object.finalizers().iter().map(String::as_str).filter(|name| *name != finalizer);
+    let finalizers: Vec<_> = others.chain(held.then_some(finalizer)).collect();
+    let metadata = json!({"resourceVersion": object.resource_version(), "finalizers": finalizers});
+    let patch = Patch::Merge(json!({"metadata": metadata}));
+    Ok(api.patch(&object.name_any(), &PatchParams::default(), &patch).await?)
+}
+
+impl Provisioner {
+    pub fn new(client: Client, meta: MetaClient, events: Events) -> Self {
+        Self { client, csi: tierline_csi::Controller::new(meta.clone()), meta, events }
+    }
+
+    fn volumes(&self) -> Api<PersistentVolume> {
+        Api::all(self.client.clone())
+    }
+
+    fn claims_beside(&self, claim: &PersistentVolumeClaim) -> Api<PersistentVolumeClaim> {
+        Api::namespaced(self.client.clone(), &claim.namespace().unwrap_or_default())
+    }
+
+    /// Plans from a fresh read: a cached claim may be older than the last step.
+    pub async fn settle_claim(&self, cached: &PersistentVolumeClaim) -> Result<()> {
+        let fresh = self.claims_beside(cached).get_opt(&cached.name_any()).await?;
+        let Some(claim) = fresh else { return Ok(()) };
+        match plan::for_claim(&claim) {
+            Some(ClaimStep::Provision) => self.provision(&claim).await,
+            Some(ClaimStep::Abandon) => self.abandon(&claim).await,
+            Some(ClaimStep::Release) => self.mark_provisioning(&claim, false).await.map(drop),
+            Some(ClaimStep::Expand) => self.expand(&claim).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Plans from a fresh read: the policy may have just become Retain.
+    pub async fn settle_volume(&self, cached: &PersistentVolume) -> Result<()> {
+        let (api, name) = (self.volumes(), cached.name_any());
+        let Some(volume) = api.get_opt(&name).await? else { return Ok(()) };
+        let Some(step) = plan::for_volume(&volume) else { return Ok(()) };
+        if step == VolumeStep::Reclaim {
+            self.delete_data(plan::handle(&volume).unwrap_or_default().into()).await?;
+        }
+        set_finalizer(&api, &volume, RECLAIM_FINALIZER, step == VolumeStep::Protect).await?;
+        if step == VolumeStep::Reclaim {
+            api.delete_opt(&name, &DeleteParams::default()).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete_data(&self, volume_id: String) -> Result<()> {
+        tracing::info!(volume_id, "deleting a volume");
+        let request = Request::new(DeleteVolumeRequest { volume_id });
+        self.csi.delete_volume(request).await.map(drop).map_err(message)
+    }
+
+    async fn mark_provisioning(
+        &self,
+        claim: &PersistentVolumeClaim,
+        held: bool,
+    ) -> Result<PersistentVolumeClaim> {
+        set_finalizer(&self.claims_beside(claim), claim, PROVISIONING_FINALIZER, held).await
+    }
+
+    async fn provision(&self, claim: &PersistentVolumeClaim) -> Result<()> {
+        let name = plan::volume_name(claim);
+        if self.volumes().get_opt(&name).await?.is_some() {
+            return Ok(());
+        }
+        let class_name = request::class_name(claim).context("spec.storageClassName is not set")?;
+        let class = Api::<StorageClass>::all(self.client.clone()).get(class_name).await?;
+        let request = match request::create_volume(claim, &class) {
+            Ok(request) => request,
+            Err(Hold::NoConsumer) => return Ok(()),
+            Err(Hold::Refused(reason)) => bail!(reason),
+            Err(Hold::Populator(kind)) => {
+                let note = format!(
+                    "spec.dataSourceRef: waiting for a populator of {kind}; \
+                     if none is installed, create the claim without a data source"
+                );
+                self.events.tell(claim, "WaitingForPopulator", &note).await;
+                return Ok(());
+            }
+        };
+
+        let claim = self.mark_provisioning(claim, true).await?;
+        let volume = match self.csi.create_volume(Request::new(request)).await {
+            Ok(reply) => reply.into_inner().volume.context("CreateVolume returned no volume")?,
+            Err(status) => {
+                // A claim that may stay refused for good should not need the operator to be deleted.
+                if matches!(
+                    status.code(),
+                    Code::InvalidArgument | Code::OutOfRange | Code::FailedPrecondition
+                ) && let Err(error) = self.abandon(&claim).await
+                {
+                    tracing::warn!(name, "cannot release a refused claim: {error:#}");
+                }
+                bail!("StorageClass {class_name}: {}", status.message());
+            }
+        };
+        let volume = request::persistent_volume(&claim, &class, volume);
+        self.volumes().create(&PostParams::default(), &volume).await?;
+        self.events.tell(&claim, "ProvisioningSucceeded", &format!("created volume {name}")).await;
+        Ok(())
+    }
+
+    /// Deletes the claim's volume if it never got a PersistentVolume, so that no pod has seen it.
+    async fn abandon(&self, claim: &PersistentVolumeClaim) -> Result<()> {
+        let name = plan::volume_name(claim);
+        if self.volumes().get_opt(&name).await?.is_none() {
+            let meta = self.meta.clone();
+            let found = tokio::task::spawn_blocking(move || meta.find_volume(&name)).await??;
+            if let Some(volume) = found {
+                self.delete_data(volume.id.to_string()).await?;
+            }
+        }
+        self.mark_provisioning(claim, false).await.map(drop)
+    }
+
+    async fn expand(&self, claim: &PersistentVolumeClaim) -> Result<()> {
+        let name = plan::bound_to(claim).unwrap_or_default();
+        let volume = self.volumes().get(name).await?;
+        let Some(volume_id) = plan::handle(&volume) else { return Ok(()) };
+        let request = ControllerExpandVolumeRequest {
+            volume_id: volume_id.into(),
+            capacity_range: Some(request::capacity_range(claim).map_err(anyhow::Error::msg)?),
+            ..Default::default()
+        };
+
+        let allocated = json!({"storage": plan::requested(claim)});
+        let status = claim.status.as_ref();
+        if json!(status.and_then(|status| status.allocated_resources.as_ref())) != allocated {
+            let now = Time(Timestamp::now());
+            let resizing = json!({
+                "allocatedResources": allocated,
+                "allocatedResourceStatuses": {"storage": "ControllerResizeInProgress"},
+                "conditions": [{"type": "Resizing", "status": "True", "lastTransitionTime": now}],
+            });
+            self.patch_status(claim, resizing).await?;
+        }
+        let reply = self.csi.controller_expand_volume(Request::new(request)).await;
+        let size = request::quantity(reply.map_err(message)?.into_inner().capacity_bytes, claim);
+        let patch = Patch::Merge(json!({"spec": {"capacity": {"storage": size}}}));
+        self.volumes().patch(name, &PatchParams::default(), &patch).await?;
+        let resized = json!({
+            "capacity": {"storage": size},
+            "allocatedResourceStatuses": null,
+            "conditions": [{"type": "Resizing", "$patch": "delete"}],
+        });
+        self.patch_status(claim, resized).await?;
+        self.events.tell(claim, "VolumeResizeSuccessful", &format!("resized to {}", size.0)).await;
+        Ok(())
+    }
+
+    /// A strategic patch, which leaves the conditions of other controllers alone.
+    async fn patch_status(&self, claim: &PersistentVolumeClaim, status: Value) -> Result<()> {
+        let patch = Patch::Strategic(json!({"metadata": {"uid": claim.uid()}, "status": status}));
+        let api = self.claims_beside(claim);
+        api.patch_status(&claim.name_any(), &PatchParams::default(), &patch).await?;
+        Ok(())
+    }
+}

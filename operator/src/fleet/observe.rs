@@ -1,0 +1,214 @@
+//! The watched objects, and each node as the planners see it.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Debug,
+    sync::Arc,
+};
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use k8s_openapi::{
+    api::{
+        apps::v1::{ControllerRevision, DaemonSet, Deployment},
+        core::v1::{Node, Pod},
+    },
+    jiff::Timestamp,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    runtime::{
+        WatchStreamExt,
+        reflector::{self, Store},
+        watcher,
+    },
+};
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+
+use super::{
+    node::{self, Assignment},
+    pod::{self, Health, PodView, Templates},
+    tier_set::{Placement, SetId, TierSet, place},
+};
+use crate::{
+    api::{StorageCluster, StorageTier},
+    names,
+};
+
+/// Bounds the memory that listing takes.
+const OBJECTS_PER_PAGE: u32 = 100;
+
+#[derive(Debug)]
+pub struct NodeView {
+    pub name: String,
+    pub ready: bool,
+    pub assignment: Option<Assignment>,
+    /// The names of the tiers that select it.
+    pub selected_by: Vec<String>,
+    pub placement: Placement,
+    pub agents: Vec<PodView>,
+    pub plugins: Vec<PodView>,
+}
+
+impl NodeView {
+    /// Whether it has one agent, which its label still asks for.
+    pub fn keeps_its_agent(&self) -> bool {
+        matches!(
+            (&self.assignment, &self.agents[..]),
+            (Some(Assignment::Set(set)), [agent]) if agent.set.as_ref() == Some(set)
+        )
+    }
+
+    pub fn is_serving(&self) -> bool {
+        let up = |pod: &PodView| matches!(pod.health, Health::Ready | Health::Settling);
+        self.keeps_its_agent() && !self.plugins.is_empty() && self.pods().all(up)
+    }
+
+    pub fn has_its_tiers(&self) -> bool {
+        self.keeps_its_agent() && self.assignment == Some(Assignment::Set(self.placement.set.id()))
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &PodView> {
+        self.agents.iter().chain(&self.plugins)
+    }
+}
+
+#[derive(Clone)]
+pub struct Caches {
+    pub clusters: Store<StorageCluster>,
+    pub tiers: Store<StorageTier>,
+    pub pods: Store<Pod>,
+    pub daemon_sets: Store<DaemonSet>,
+    pub deployments: Store<Deployment>,
+    nodes: Store<Node>,
+    revisions: Store<ControllerRevision>,
+    /// Rings when any of them changes.
+    pub changed: Arc<Notify>,
+}
+
+/// Keeps a copy of some objects, less what `trim` drops, and returns once it is complete.
+async fn mirror<K>(
+    api: Api<K>,
+    labels: &str,
+    trim: fn(&mut K),
+    changed: &Arc<Notify>,
+) -> Result<Store<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let (store, writer) = reflector::store();
+    let config = watcher::Config::default().labels(labels).page_size(OBJECTS_PER_PAGE);
+    let changed = changed.clone();
+    let events = watcher(api, config).default_backoff().modify(move |object| {
+        object.meta_mut().managed_fields = None;
+        trim(object);
+    });
+    tokio::spawn(events.reflect(writer).for_each(move |event| {
+        match event {
+            Ok(_) => changed.notify_one(),
+            Err(error) => tracing::warn!("cannot watch {}: {error}", K::plural(&())),
+        }
+        std::future::ready(())
+    }));
+    store.wait_until_ready().await?;
+    Ok(store)
+}
+
+fn trim_node(node: &mut Node) {
+    node.metadata.annotations = None;
+    node.spec = None;
+    if let Some(status) = &mut node.status {
+        status.images = None;
+        status.node_info = None;
+    }
+}
+
+fn trim_pod(pod: &mut Pod) {
+    if let Some(spec) = &mut pod.spec {
+        spec.containers = Vec::new();
+        spec.tolerations = None;
+        spec.volumes = None;
+    }
+}
+
+impl Caches {
+    pub async fn start(client: &Client) -> Result<Self> {
+        let changed = Arc::default();
+        let client = || client.clone();
+        let ours = &names::app_selector();
+        let no_data = |revision: &mut ControllerRevision| revision.data = None;
+        Ok(Self {
+            clusters: mirror(Api::all(client()), "", |_| (), &changed).await?,
+            tiers: mirror(Api::all(client()), "", |_| (), &changed).await?,
+            nodes: mirror(Api::all(client()), "", trim_node, &changed).await?,
+            pods: mirror(Api::default_namespaced(client()), ours, trim_pod, &changed).await?,
+            daemon_sets: mirror(Api::default_namespaced(client()), ours, |_| (), &changed).await?,
+            deployments: mirror(Api::default_namespaced(client()), ours, |_| (), &changed).await?,
+            revisions: mirror(Api::default_namespaced(client()), ours, no_data, &changed).await?,
+            changed,
+        })
+    }
+
+    pub fn observe(&self) -> Observation {
+        let mut tiers = self.tiers.state();
+        tiers.sort_by_key(|tier| (tier.creation_timestamp(), tier.name_any()));
+        let sets = self.daemon_sets.state().iter().filter_map(|set| tiers_of(set)).collect();
+        let templates = Templates::new(self.revisions.state().iter().map(Arc::as_ref));
+        let mut observation = Observation { tiers, sets, templates, nodes: Vec::new() };
+
+        let pods = self.pods.state();
+        let mut pods_by_node = HashMap::<_, Vec<&Pod>>::new();
+        for pod in &pods {
+            pods_by_node.entry(pod::node_name(pod)).or_default().push(pod);
+        }
+        for node in self.nodes.state().iter().filter(|node| node::is_linux(node)) {
+            let pods = pods_by_node.get(&node.metadata.name.as_deref());
+            observation.nodes.push(observation.view(node, pods.map_or(&[], Vec::as_slice)));
+        }
+        observation.nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        observation
+    }
+}
+
+/// The set that an agents' DaemonSet runs.
+fn tiers_of(daemon_set: &DaemonSet) -> Option<(SetId, TierSet)> {
+    let id = SetId(daemon_set.labels().get(names::TIER_SET_LABEL)?.clone());
+    // An annotation that cannot be read leaves only the StorageTiers to go by.
+    let json = daemon_set.annotations().get(names::TIERS_ANNOTATION);
+    Some((id, json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()))
+}
+
+pub struct Observation {
+    /// Oldest first.
+    pub tiers: Vec<Arc<StorageTier>>,
+    /// Those that have a DaemonSet.
+    pub sets: BTreeMap<SetId, TierSet>,
+    /// The Linux nodes, in order of name.
+    pub nodes: Vec<NodeView>,
+    templates: Templates,
+}
+
+impl Observation {
+    pub fn view(&self, node: &Node, pods: &[&Pod]) -> NodeView {
+        let assignment = Assignment::of(node);
+        let none = TierSet::default();
+        let running = assignment.as_ref().and_then(|to| self.sets.get(to.set())).unwrap_or(&none);
+        let tiers: Vec<_> =
+            self.tiers.iter().filter(|tier| tier.selects(node.labels())).cloned().collect();
+        let now = Timestamp::now();
+        let views = |component| {
+            let pods = pods.iter().filter(|pod| pod::is_component(pod, component));
+            pods.map(|pod| PodView::new(pod, &self.templates, now)).collect()
+        };
+        NodeView {
+            name: node.name_any(),
+            ready: node::is_ready(node),
+            selected_by: tiers.iter().map(|tier| tier.name_any()).collect(),
+            placement: place(&tiers, running, node::allocatable_memory(node)),
+            assignment,
+            agents: views(names::AGENT_COMPONENT),
+            plugins: views(names::PLUGIN_COMPONENT),
+        }
+    }
+}

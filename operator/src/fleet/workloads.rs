@@ -1,0 +1,241 @@
+//! The manifests of the meta server and the agents.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use k8s_openapi::apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::OwnerReference};
+use serde_json::{Value, json};
+use tierline_proto::{
+    RdmaMode, TierSpec,
+    limits::{DATA_PORT, META_PORT},
+};
+
+use super::tier_set::{SetId, TierSet};
+use crate::{identity::Identity, names, settings::Settings};
+
+const KEY_FOLDER: &str = "/etc/tierline";
+/// A stopping agent first writes back all that is only in DRAM.
+const AGENT_STOP_SECONDS: u32 = 300;
+
+pub struct Workloads {
+    pub settings: Settings,
+    pub identity: Identity,
+    pub namespace: String,
+    /// The operator's Deployment, so that an uninstall takes these pods with it.
+    pub owner: OwnerReference,
+    pub ipv6: bool,
+}
+
+pub fn daemon_set_name(set: &SetId) -> String {
+    format!("tierline-agent-{}", set.0)
+}
+
+/// A tier as an agent's argument.
+fn tier_argument(tier: &TierSpec) -> Result<String> {
+    let inside =
+        |path: &PathBuf| Path::new(names::HOST_ROOT).join(path.strip_prefix("/").unwrap_or(path));
+    let tier = TierSpec { path: tier.path.as_ref().map(inside), ..tier.clone() };
+    // The kubelet would expand `$(NAME)`.
+    Ok(format!("--tier={}", serde_json::to_string(&tier)?.replace('$', "$$")))
+}
+
+/// Adds one JSON object's fields to another's.
+fn extend(mut object: Value, fields: Value) -> Value {
+    if let (Value::Object(object), Value::Object(fields)) = (&mut object, fields) {
+        object.extend(fields);
+    }
+    object
+}
+
+fn labels(component: &str) -> Value {
+    json!({names::APP_LABEL: names::APP, names::COMPONENT_LABEL: component})
+}
+
+impl Workloads {
+    pub fn meta_server(&self) -> Value {
+        let store = &self.identity.record.meta;
+        let labels = labels(names::META_COMPONENT);
+        let state = match &store.claim {
+            Some(claim) => json!({"name": "state", "persistentVolumeClaim": {"claimName": claim}}),
+            None => json!({
+                "name": "state",
+                "hostPath": {"path": names::META_STATE, "type": "DirectoryOrCreate"},
+            }),
+        };
+        let placement = match &store.node {
+            // It has nowhere else to go, so no taint may drive it off.
+            Some(node) => json!({
+                "tolerations": [{"operator": "Exists"}],
+                "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {
+                    "nodeSelectorTerms": [
+                        {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]},
+                    ],
+                }}},
+            }),
+            None => json!({"tolerations": self.settings.tolerations}),
+        };
+        let container = json!({
+            "name": names::META_COMPONENT,
+            "command": self.command("meta", names::META_STATE, META_PORT),
+            "ports": [{"name": "meta", "containerPort": META_PORT}],
+            "startupProbe": {"tcpSocket": {"port": "meta"}, "periodSeconds": 1, "failureThreshold": 600},
+            "resources": self.settings.meta_resources,
+            // Root, for the host folder's sake, but with none of root's powers.
+            "securityContext": {
+                "runAsUser": 0,
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "env": [{"name": "SQLITE_TMPDIR", "value": names::META_STATE}],
+            "volumeMounts": [{"name": "state", "mountPath": names::META_STATE}, key_mount()],
+        });
+        let pod = json!({
+            "priorityClassName": "system-cluster-critical",
+            "nodeSelector": {"kubernetes.io/os": "linux"},
+            "volumes": [state, key_volume()],
+        });
+        json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": {"name": names::META, "labels": labels, "ownerReferences": [self.owner]},
+            "spec": {
+                "replicas": 1,
+                "strategy": {"type": "Recreate"},
+                "selector": {"matchLabels": labels},
+                "template": self.template(&labels, extend(pod, placement), container),
+            },
+        })
+    }
+
+    pub fn agents(&self, set: &TierSet) -> Result<Value> {
+        let id = set.id();
+        let any_agent = labels(names::AGENT_COMPONENT);
+        let labels = extend(any_agent.clone(), json!({names::TIER_SET_LABEL: id.0}));
+        let mut mounts = vec![
+            // The agent's tmpfs mounts must outlive its pod.
+            json!({"name": "state", "mountPath": names::AGENT_STATE, "mountPropagation": "Bidirectional"}),
+            key_mount(),
+        ];
+        let mut volumes = vec![
+            json!({"name": "state", "hostPath": {"path": names::AGENT_STATE, "type": "DirectoryOrCreate"}}),
+            key_volume(),
+        ];
+        // A hostPath of the tier's own would keep the pod from starting if it were unusable. Under
+        // the host's root, the agent finds that out itself, reports it, and serves its other tiers.
+        if set.tiers().iter().any(|tier| tier.path.is_some()) {
+            mounts.push(
+                json!({"name": "host", "mountPath": names::HOST_ROOT, "mountPropagation": "HostToContainer"}),
+            );
+            volumes.push(json!({"name": "host", "hostPath": {"path": "/", "type": "Directory"}}));
+        }
+        let pod = json!({
+            "priorityClassName": "system-node-critical",
+            "nodeSelector": {names::TIER_SET_LABEL: id.0},
+            "tolerations": [{"operator": "Exists"}],
+            // Keeps a second agent off a node even if someone else edits its label.
+            "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [
+                {"labelSelector": {"matchLabels": any_agent}, "topologyKey": "kubernetes.io/hostname"},
+            ]}},
+            "hostNetwork": self.settings.rdma != RdmaMode::Off,
+            "dnsPolicy": "ClusterFirstWithHostNet",
+            "terminationGracePeriodSeconds": AGENT_STOP_SECONDS,
+            "volumes": volumes,
+        });
+        Ok(json!({
+            "apiVersion": "apps/v1",
+            "kind": "DaemonSet",
+            "metadata": {
+                "name": daemon_set_name(&id),
+                "labels": labels,
+                "annotations": {names::TIERS_ANNOTATION: serde_json::to_string(set)?},
+                "ownerReferences": [self.owner],
+            },
+            "spec": {
+                "updateStrategy": {"type": "OnDelete"},
+                "selector": {"matchLabels": labels},
+                "template": self.template(&labels, pod, self.agent_container(set, &mounts)?),
+            },
+        }))
+    }
+
+    fn agent_container(&self, set: &TierSet, mounts: &[Value]) -> Result<Value> {
+        let mut command = self.command("node", names::AGENT_STATE, DATA_PORT);
+        command.extend([
+            "--name=$(NODE_NAME)".into(),
+            "--advertise=$(POD_IP)".into(),
+            format!("--meta={}", names::meta_address(&self.namespace)),
+            format!("--rdma={}", self.settings.rdma),
+        ]);
+        for tier in set.tiers() {
+            command.push(tier_argument(tier)?);
+        }
+        // There is no limit: a tier's pages stay charged to whichever pod first touched them.
+        let mut resources = self.settings.agent_resources.clone();
+        let memory = Quantity(format!("{}Mi", set.memory().0.div_ceil(1 << 20)));
+        resources.requests.get_or_insert_default().insert("memory".into(), memory);
+        Ok(json!({
+            "name": names::AGENT_COMPONENT,
+            "command": command,
+            "env": [
+                {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+                {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            ],
+            "ports": [{"name": "data", "containerPort": DATA_PORT}],
+            "readinessProbe": {
+                "exec": {"command": ["tierline", "probe", "--state", names::AGENT_STATE]},
+                "periodSeconds": 3,
+                "timeoutSeconds": 10,
+                "failureThreshold": 1,
+            },
+            "resources": resources,
+            // An absolute symlink in a tier's path leads into the image: nothing may be kept there.
+            "securityContext": {"privileged": true, "readOnlyRootFilesystem": true},
+            "volumeMounts": mounts,
+        }))
+    }
+
+    fn command(&self, verb: &str, state: &str, port: u16) -> Vec<String> {
+        vec![
+            "tierline".into(),
+            verb.into(),
+            format!("--state={state}"),
+            format!("--listen={}:{port}", if self.ipv6 { "[::]" } else { "0.0.0.0" }),
+            format!("--key-file={KEY_FOLDER}/{}", names::KEY_ENTRY),
+            format!("--cluster-id={}", self.identity.id),
+        ]
+    }
+
+    fn template(&self, labels: &Value, pod: Value, container: Value) -> Value {
+        let image = json!({
+            "image": self.settings.image,
+            "imagePullPolicy": self.settings.image_pull_policy,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        });
+        let common = json!({
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "imagePullSecrets": self.settings.image_pull_secrets,
+            "containers": [extend(container, image)],
+        });
+        json!({
+            "metadata": {
+                "labels": labels,
+                "annotations": {"tierline.dev/key-version": self.identity.key_version},
+            },
+            "spec": extend(pod, common),
+        })
+    }
+}
+
+fn key_mount() -> Value {
+    json!({"name": "key", "mountPath": KEY_FOLDER, "readOnly": true})
+}
+
+fn key_volume() -> Value {
+    json!({"name": "key", "secret": {"secretName": names::IDENTITY_SECRET, "defaultMode": 0o400}})
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,84 @@
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, Deployment},
+    core::v1::PodSpec,
+};
+use tierline_proto::{ClusterId, ClusterKey};
+
+use super::*;
+use crate::{
+    api::{MetaStore, StorageClusterSpec},
+    fleet::tier_set::tests::{dram, nvme, set_of},
+};
+
+fn workloads(rdma: RdmaMode, meta: MetaStore) -> Workloads {
+    let id = ClusterId(7);
+    Workloads {
+        settings: Settings { rdma, ..Settings::default() },
+        identity: Identity {
+            id,
+            record: StorageClusterSpec { cluster_id: id.to_string(), meta },
+            key: ClusterKey::new(&[b'k'; 32]).unwrap(),
+            key_version: "1".into(),
+        },
+        namespace: "storage".into(),
+        owner: OwnerReference::default(),
+        ipv6: false,
+    }
+}
+
+/// A misspelt field would not survive the round trip through Kubernetes' own types.
+fn typed<K: serde::Serialize + serde::de::DeserializeOwned>(manifest: Value) -> K {
+    let object = serde_json::from_value(manifest.clone()).unwrap();
+    assert_eq!(serde_json::to_value(&object).unwrap(), manifest);
+    object
+}
+
+fn agent_pod(rdma: RdmaMode, set: &TierSet) -> PodSpec {
+    let manifest = workloads(rdma, MetaStore::default()).agents(set).unwrap();
+    typed::<DaemonSet>(manifest).spec.unwrap().template.spec.unwrap()
+}
+
+fn meta_pod(store: MetaStore) -> PodSpec {
+    let manifest = workloads(RdmaMode::Auto, store).meta_server();
+    typed::<Deployment>(manifest).spec.unwrap().template.spec.unwrap()
+}
+
+fn host_paths(pod: &PodSpec) -> Vec<&str> {
+    pod.volumes.iter().flatten().filter_map(|v| Some(v.host_path.as_ref()?.path.as_str())).collect()
+}
+
+#[test]
+fn an_agent_requests_its_dram_and_has_no_limit() {
+    let pod = agent_pod(RdmaMode::Auto, &set_of(&[dram("a", "1Gi"), nvme("b", "/mnt")]));
+    let resources = pod.containers[0].resources.clone().unwrap();
+    assert_eq!(resources.requests.unwrap()["memory"].0, "1280Mi");
+    assert_eq!(resources.limits, None);
+}
+
+#[test]
+fn a_tiers_path_reaches_the_agent_as_text_and_never_the_kubelet() {
+    let pod = agent_pod(RdmaMode::Auto, &set_of(&[nvme("b", "/mnt/$(POD_IP),\"x")]));
+    assert_eq!(host_paths(&pod), [names::AGENT_STATE, "/"]);
+    let argument = pod.containers[0].command.as_ref().unwrap().last().unwrap();
+    let tier: TierSpec = serde_json::from_str(argument.strip_prefix("--tier=").unwrap()).unwrap();
+    assert_eq!(tier.path.unwrap(), Path::new("/host/mnt/$$(POD_IP),\"x"));
+}
+
+#[test]
+fn an_agent_gets_only_as_much_of_the_host_as_it_needs() {
+    let pod = agent_pod(RdmaMode::Off, &TierSet::default());
+    assert_eq!(host_paths(&pod), [names::AGENT_STATE]);
+    assert_eq!(pod.host_network, Some(false));
+    assert_eq!(agent_pod(RdmaMode::Auto, &TierSet::default()).host_network, Some(true));
+}
+
+#[test]
+fn the_meta_server_is_pinned_to_its_state_unless_that_is_on_a_claim() {
+    let pinned = meta_pod(MetaStore { node: Some("node1".into()), claim: None });
+    assert_eq!(host_paths(&pinned), [names::META_STATE]);
+    assert!(pinned.affinity.is_some());
+
+    let free = meta_pod(MetaStore { node: None, claim: Some("state".into()) });
+    assert!(host_paths(&free).is_empty());
+    assert_eq!(free.affinity, None);
+}

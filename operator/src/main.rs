@@ -1,0 +1,112 @@
+//! Runs tierline on Kubernetes: the meta server, the agents, and the volumes behind claims.
+//!
+//! Read [`lead`] first. It starts three reconcilers, each of which observes, plans in a pure
+//! function, and then acts: [`fleet`] runs the pods, [`claims`] makes and deletes volumes, and
+//! [`status`] reports.
+//!
+//! Every step is safe to repeat, so the operator may die at any point. It never stops a node's
+//! agent and plugin together, and it touches no file data.
+
+mod api;
+mod backoff;
+mod claims;
+mod events;
+mod fleet;
+mod identity;
+mod leader;
+mod names;
+mod settings;
+mod status;
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use kube::Client;
+use tierline_control::MetaClient;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    claims::Claims, events::Events, fleet::Fleet, identity::Identity, leader::Election,
+    settings::Settings, status::Reporter,
+};
+
+/// Runs tierline on Kubernetes. The Helm chart starts it.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Reconcile tiers and claims, until SIGTERM.
+    Run {
+        /// This pod's name, for leader election.
+        #[arg(long, env = "POD_NAME")]
+        pod_name: String,
+        /// The chart's values, as JSON.
+        #[arg(long, env = "TIERLINE_SETTINGS", value_parser = Settings::parse)]
+        settings: Box<Settings>,
+    },
+    /// Print the CustomResourceDefinitions.
+    Crds,
+}
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Crds => Ok(std::io::stdout().write_all(api::manifest()?.as_bytes())?),
+        Command::Run { pod_name, settings } => {
+            tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let outcome = runtime.block_on(run(pod_name, *settings));
+            // A call to an unreachable meta server must not hold up the exit.
+            runtime.shutdown_background();
+            outcome
+        }
+    }
+}
+
+async fn run(pod_name: String, settings: Settings) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let client = Client::try_default().await.context("cannot find a Kubernetes cluster")?;
+    let events = Events::new(client.clone(), pod_name.clone());
+    let election = Election::new(client.clone(), pod_name);
+    let serve = async {
+        election.win().await;
+        tokio::select! {
+            lost = election.keep() => Err(lost),
+            ended = lead(client, settings, events) => ended,
+        }
+    };
+    tokio::select! {
+        ended = serve => ended,
+        _ = terminate.recv() => election.resign().await,
+    }
+}
+
+/// The leader's work. It returns only if it cannot go on.
+async fn lead(client: Client, settings: Settings, events: Events) -> Result<()> {
+    backoff::persist("apply the CRDs", || api::install(&client)).await;
+    let identity = backoff::persist("establish the cluster's identity", || {
+        Identity::establish(&client, &settings.meta)
+    })
+    .await;
+    tracing::info!(cluster = %identity.id, "leading");
+
+    let address = names::meta_address(client.default_namespace());
+    let meta = MetaClient::new(address, identity.key.clone(), Some(identity.id));
+    let fleet = Fleet::new(client.clone(), settings.clone(), identity.clone(), events.clone());
+    let fleet = fleet.await?;
+    let claims = Claims::new(client.clone(), meta.clone(), events.clone());
+    let reporter = Reporter {
+        client,
+        meta,
+        events,
+        identity,
+        asked_store: settings.meta,
+        caches: fleet.caches(),
+        owners: claims.owners(),
+    };
+    tokio::select! {
+        () = fleet.run() => {}
+        () = claims.run() => {}
+        () = reporter.run() => {}
+    }
+    anyhow::bail!("a reconciler stopped")
+}

@@ -1,0 +1,41 @@
+//! The names and paths that the operator shares with the chart and with its own earlier versions.
+//!
+//! A cluster has one installation, since it has one CSI driver of a name, so none is templated.
+
+use tierline_proto::limits::META_PORT;
+
+/// The operator's Deployment and Lease, and its name as a field manager.
+pub const OPERATOR: &str = "tierline-operator";
+/// The meta server's Deployment and Service.
+pub const META: &str = "tierline-meta";
+/// The one StorageCluster.
+pub const CLUSTER: &str = "tierline";
+/// The Secret that holds the cluster key.
+pub const IDENTITY_SECRET: &str = "tierline-identity";
+/// The key's entry in that Secret.
+pub const KEY_ENTRY: &str = "key";
+
+pub const APP_LABEL: &str = "app.kubernetes.io/name";
+pub const APP: &str = "tierline";
+pub const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
+pub const AGENT_COMPONENT: &str = "agent";
+pub const META_COMPONENT: &str = "meta";
+pub const PLUGIN_COMPONENT: &str = "plugin";
+/// On a node, it chooses the agents' DaemonSet; on a DaemonSet and its pods, it names the set.
+pub const TIER_SET_LABEL: &str = "tierline.dev/tier-set";
+/// On an agents' DaemonSet: its tiers, as JSON.
+pub const TIERS_ANNOTATION: &str = "tierline.dev/tiers";
+
+pub const AGENT_STATE: &str = "/var/lib/tierline/agent";
+pub const META_STATE: &str = "/var/lib/tierline/meta";
+/// Where an agent sees its node's root folder.
+pub const HOST_ROOT: &str = "/host";
+
+pub fn meta_address(namespace: &str) -> String {
+    format!("{META}.{namespace}.svc:{META_PORT}")
+}
+
+/// Selects all of the installation's pods and workloads.
+pub fn app_selector() -> String {
+    format!("{APP_LABEL}={APP}")
+}

@@ -1,0 +1,29 @@
+//! What the chart's values say about the pods that the operator runs.
+
+use k8s_openapi::api::core::v1::{LocalObjectReference, ResourceRequirements, Toleration};
+use serde::Deserialize;
+use tierline_proto::RdmaMode;
+
+use crate::api::MetaStore;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Settings {
+    pub image: String,
+    pub image_pull_policy: String,
+    pub image_pull_secrets: Vec<LocalObjectReference>,
+    pub rdma: RdmaMode,
+    /// Where the meta server's state should go. Only a first install can choose.
+    pub meta: MetaStore,
+    pub meta_resources: ResourceRequirements,
+    /// The memory request is the operator's to set.
+    pub agent_resources: ResourceRequirements,
+    /// For a meta server that is free to move.
+    pub tolerations: Vec<Toleration>,
+}
+
+impl Settings {
+    pub fn parse(json: &str) -> serde_json::Result<Box<Self>> {
+        serde_json::from_str(json)
+    }
+}
