@@ -1,0 +1,36 @@
+//! One node's blocks, on its DRAM and NVMe tiers.
+//!
+//! Read [`Store`] first, then `tier`, which says what each crash point leaves behind.
+//!
+//! - A write survives kill -9 once it returns, and a power cut once it is written back.
+//! - A sealed block never changes, and its bytes stay in place while a view of them lives.
+//! - A durable replica is admitted only with room on NVMe, and leaves DRAM only once synced there.
+//! - Bytes from NVMe are checked on every read. Bytes in DRAM are trusted, like the page cache.
+//! - A file that was ever lent never changes again; it is only unlinked.
+//! - Capacities are hard. Every other bound is in [`limits`].
+//!
+//! This crate knows no file name, extent, peer or meta server.
+
+mod background;
+mod claims;
+mod error;
+mod eviction;
+mod header;
+mod journal;
+pub mod limits;
+mod memory_dir;
+mod open_block;
+mod placement;
+mod reading;
+mod running_checksums;
+mod startup;
+mod state_dir;
+mod store;
+mod tier;
+mod write_back;
+
+pub use error::{NotLent, StoreError};
+pub use journal::Journal;
+pub use open_block::OpenBlock;
+pub use state_dir::{StateLock, lock_state, release_memory};
+pub use store::{Holding, Kept, Policy, Role, Store, StoreConfig};

@@ -1,0 +1,45 @@
+//! The store's bounds, each with its unit and its reason.
+
+use std::time::Duration;
+
+/// A block's record lists the tiers that it may use, and must fit one sector.
+pub const MAX_TIERS: usize = 16;
+/// A smaller tier would hold little but its index.
+pub const MIN_TIER_BYTES: u64 = 1 << 20;
+/// Blocks on a node's NVMe tiers together, at about 75 bytes of memory each: a million small
+/// files, or 4.5 TiB of whole blocks. Past it, the tiers are full.
+pub const MAX_NVME_BLOCKS: usize = 9 << 17;
+/// Blocks on a node's DRAM tiers together, at about 150 bytes of memory each. Past it, they evict.
+pub const MAX_DRAM_BLOCKS: usize = 1 << 18;
+/// Mappings that a node's DRAM tiers keep warm: a quarter of the default `vm.max_map_count`.
+pub const MAX_MAPPINGS: usize = 1 << 14;
+/// Open blocks that keep a descriptor. Further ones open their file for each call.
+pub const MAX_HELD_DESCRIPTORS: usize = 256;
+
+/// The tmpfs that holds the agent's journals and the spool.
+pub const RUN_BYTES: u64 = 128 << 20;
+/// Holds new blocks that no tier takes, until the agent has sent them to other nodes.
+pub const SPOOL_BYTES: u64 = 64 << 20;
+/// The spool's bytes in the smallest blocks.
+pub const MAX_SPOOL_BLOCKS: usize = 1 << 14;
+
+/// Spares the disk short-lived files, and lets a burst finish before it shares the CPU.
+pub const WRITE_BACK_DELAY: Duration = Duration::from_secs(5);
+/// Writers slow down once write-back has this much work at its measured speed, or is this late.
+pub const MAX_BACKLOG: Duration = Duration::from_secs(10);
+const _: () = assert!(WRITE_BACK_DELAY.as_secs() + 2 * MAX_BACKLOG.as_secs() < 30);
+/// Bounds the write-back queue at about 4 MiB.
+pub const MAX_DIRTY_BLOCKS: usize = 1 << 15;
+/// One sync covers this many bytes at most, and so keeps a waiting writer or remover this long.
+pub const BATCH_BYTES: u64 = 64 << 20;
+/// The most blocks that one sync covers.
+pub const BATCH_BLOCKS: usize = 1024;
+
+/// The longest that one call waits for write-back.
+pub const WRITE_BACK_WAIT: Duration = Duration::from_secs(20);
+/// The longest that a read waits for a buffer of the pool.
+pub const BUFFER_WAIT: Duration = Duration::from_secs(10);
+/// How long a tier takes no data after an I/O error.
+pub const FAILURE_PAUSE: Duration = Duration::from_secs(5);
+/// A killed agent can take a moment to let go of its locks.
+pub const LOCK_WAIT: Duration = Duration::from_secs(2);

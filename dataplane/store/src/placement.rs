@@ -1,0 +1,192 @@
+//! Which tier takes a block, and how room is made for it.
+
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use serde::{Deserialize, Serialize};
+use tierline_memory::Pieces;
+use tierline_proto::{BlockId, TierName, checksum::crc32c};
+
+use crate::{
+    Policy,
+    error::{Result, StoreError},
+    eviction::Rank,
+    limits::WRITE_BACK_WAIT,
+    store::Tiers,
+    tier::{BlockRecord, Kind, Reservation, State, Tier, footprint},
+};
+
+/// A [`Policy`], short enough to be kept in each block's record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Placement {
+    /// The checksums of the allowed tiers' names. `None` allows all.
+    pub only: Option<Vec<u32>>,
+    pub durable: bool,
+}
+
+fn tag(name: &TierName) -> u32 {
+    crc32c(name.as_str().as_bytes())
+}
+
+impl Placement {
+    fn allows(&self, tier: &Tier) -> bool {
+        tier.config.kind == Kind::Spool
+            || self.only.as_ref().is_none_or(|only| only.contains(&tag(&tier.config.name)))
+    }
+}
+
+impl Tiers {
+    pub fn placement(&self, policy: &Policy) -> Placement {
+        let named = self.specs.iter().filter(|spec| policy.tiers.contains(&spec.name));
+        let only = (!policy.tiers.is_empty()).then(|| named.map(|spec| tag(&spec.name)).collect());
+        Placement { only, durable: policy.durable }
+    }
+
+    /// The tiers of these kinds that may take a new block, fastest first.
+    pub fn candidates<'a>(
+        &'a self,
+        kinds: &'a [Kind],
+        placement: &'a Placement,
+    ) -> impl Iterator<Item = &'a Arc<Tier>> {
+        self.all.iter().filter(|tier| {
+            kinds.contains(&tier.config.kind) && placement.allows(tier) && tier.failure().is_none()
+        })
+    }
+
+    /// Room for new bytes, made by eviction or else by writing dirty blocks back.
+    pub fn make_room(&self, tier: &Arc<Tier>, bytes: u64) -> Option<Reservation> {
+        let started = Instant::now();
+        loop {
+            // Read first: a block that is written back after this is still counted, so none is missed.
+            let can_clean = tier.config.kind == Kind::Dram && tier.dirty_bytes() > 0;
+            let room = tier.reserve_by_evicting(bytes, Rank::NEW_WRITE);
+            let worth_waiting =
+                can_clean && bytes < tier.config.capacity && started.elapsed() < WRITE_BACK_WAIT;
+            if room.is_some() || !worth_waiting {
+                return room;
+            }
+            if !self.help_write_back() {
+                return tier.reserve_by_evicting(bytes, Rank::NEW_WRITE);
+            }
+        }
+    }
+
+    /// Offers `block` to each tier of these kinds until `accept` succeeds with one.
+    ///
+    /// DRAM tiers that have room come before those that must make it.
+    pub fn place<T>(
+        &self,
+        block: BlockId,
+        bytes: u64,
+        (kinds, placement): (&[Kind], &Placement),
+        mut accept: impl FnMut(&Arc<Tier>) -> Result<T>,
+    ) -> Result<T> {
+        let mut refusal = StoreError::NoRoom;
+        let spare = self.candidates(&[Kind::Dram], placement).map(|tier| (tier, false));
+        let any = self.candidates(kinds, placement).map(|tier| (tier, true));
+        for (tier, insist) in spare.filter(|_| kinds.contains(&Kind::Dram)).chain(any) {
+            if !tier.has_place_for(block) {
+                continue;
+            }
+            let room = if insist { self.make_room(tier, bytes) } else { tier.reserve(bytes) };
+            match room.map(|room| accept(&room.tier)) {
+                Some(Ok(accepted)) => return Ok(accepted),
+                None | Some(Err(StoreError::NoRoom | StoreError::Busy)) => {}
+                Some(Err(error)) => {
+                    tracing::warn!(tier = %tier.config.name, %error, "a tier refused a block");
+                    refusal = error;
+                }
+            }
+        }
+        Err(refusal)
+    }
+
+    /// Room on NVMe for a replica that is in DRAM for now.
+    pub fn reserve_home(&self, span: &Range<u32>, placement: &Placement) -> Option<Reservation> {
+        self.candidates(&[Kind::Nvme], placement).find_map(|tier| tier.reserve(footprint(span)))
+    }
+
+    /// Room in DRAM for a copy that a reader wants, if the eviction policy favours it.
+    pub fn room_for_copy(&self, record: &BlockRecord, may_evict: bool) -> Option<Reservation> {
+        let (block, bytes) = (record.block, footprint(&record.span));
+        let tiers = || {
+            self.candidates(&[Kind::Dram], &record.placement).filter(|it| it.has_place_for(block))
+        };
+        tiers().find_map(|tier| tier.reserve(bytes)).or_else(|| {
+            tiers()
+                .filter(|_| may_evict)
+                .find_map(|it| it.reserve_by_evicting(bytes, it.miss(block)))
+        })
+    }
+
+    pub fn put_cached(&self, record: BlockRecord, pieces: &Pieces) -> Result<()> {
+        let block = record.block;
+        let _claim = self.claims.try_take(block).ok_or(StoreError::NoRoom)?;
+        self.mend(&record, pieces)?;
+        if self.holding(block).is_some_and(|holding| holding.in_memory) {
+            return Ok(());
+        }
+        let room = self.room_for_copy(&record, true).ok_or(StoreError::NoRoom)?;
+        room.tier.insert(record, pieces)
+    }
+
+    pub fn put_replica(&self, mut record: BlockRecord, pieces: &Pieces) -> Result<()> {
+        let (block, placement) = (record.block, record.placement.clone());
+        self.throttle(&placement);
+        let _claim = self.claims.wait_for(&[block]);
+        self.mend(&record, pieces)?;
+        if self.copies(block).any(|(_, it)| matches!(it.state, State::Dirty | State::Replica)) {
+            return Ok(());
+        }
+        let mut home = None;
+        if placement.durable {
+            home = Some(self.reserve_home(&record.span, &placement).ok_or(StoreError::NoRoom)?);
+        }
+        record.state = if placement.durable { State::Dirty } else { State::Replica };
+        let in_dram = self.upgrade(&record).transpose().unwrap_or_else(|| {
+            self.place(block, footprint(&record.span), (&[Kind::Dram], &placement), |tier| {
+                tier.insert(record.clone(), pieces).map(|()| tier.clone())
+            })
+        });
+        let source = match in_dram {
+            Ok(_) if !placement.durable => return Ok(()),
+            Ok(tier) => tier,
+            Err(refusal) => {
+                let room = home.take().or_else(|| self.reserve_home(&record.span, &placement));
+                let room = room.ok_or(refusal)?;
+                room.tier.insert(BlockRecord { state: State::Dirty, ..record }, pieces)?;
+                room.tier.clone()
+            }
+        };
+        self.backlog.add(block, source, &pieces.range, home);
+        Ok(())
+    }
+
+    /// Turns a copy that is in DRAM already into the replica that `record` describes.
+    fn upgrade(&self, record: &BlockRecord) -> Result<Option<Arc<Tier>>> {
+        for tier in self.candidates(&[Kind::Dram], &record.placement) {
+            let Some((pin, entry)) = tier.pin(record.block, State::is_sealed) else { continue };
+            if entry.span == record.span && !entry.damaged {
+                match tier.commit(&pin, entry.state, record.clone()) {
+                    Err(StoreError::Missing) => {}
+                    committed => return committed.map(|()| Some(tier.clone())),
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Repairs or drops damaged copies, now that good bytes are at hand.
+    fn mend(&self, record: &BlockRecord, pieces: &Pieces) -> Result<()> {
+        for (tier, entry) in self.copies(record.block).filter(|(_, entry)| entry.damaged) {
+            if !tier.is_disk() {
+                tier.remove(&[record.block], State::is_sealed)?;
+            } else if entry.span == record.span {
+                tier.rewrite(record.clone(), pieces)?;
+                if entry.state == State::Dirty {
+                    self.backlog.add(record.block, tier.clone(), &entry.span, None);
+                }
+            }
+        }
+        Ok(())
+    }
+}

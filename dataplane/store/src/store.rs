@@ -1,0 +1,289 @@
+//! The store's public face.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs::File,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use tierline_memory::{Pieces, Pool};
+use tierline_proto::{BlockId, SegmentId, TierName, TierReport, TierSpec, VolumeId};
+
+use crate::{
+    NotLent, OpenBlock, StateLock,
+    background::Background,
+    claims::Claims,
+    error::{Result, StoreError},
+    limits::BATCH_BLOCKS,
+    reading::SmallReads,
+    tier::{BlockRecord, Entry, Kind, Segment, State, Tier},
+    write_back::Backlog,
+};
+
+#[derive(Clone, Debug)]
+pub struct StoreConfig {
+    pub state: PathBuf,
+    pub tiers: Vec<TierSpec>,
+}
+
+/// Where a volume's blocks may go.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// Empty for all.
+    pub tiers: Vec<TierName>,
+    /// Whether a replica needs room on an NVMe tier of this node.
+    pub durable: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Stays until it is removed.
+    Replica,
+    /// May go at any time.
+    Cached,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kept {
+    Replica,
+    /// This node has no room for a replica: send the block to others, then remove it.
+    Spooled,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    pub span: Range<u32>,
+    pub in_memory: bool,
+    /// `None` for a cached copy.
+    pub kept: Option<Kept>,
+}
+
+/// One node's blocks. Offsets are within a block.
+///
+/// Dropping the last clone without [`Store::close`] leaves what kill -9 would.
+#[derive(Clone)]
+pub struct Store {
+    // Declared first, so that the thread has ended before the tiers are let go.
+    background: Arc<Background>,
+    tiers: Arc<Tiers>,
+}
+
+/// What the store's threads share.
+pub(crate) struct Tiers {
+    /// Those that are usable, by [`Kind`].
+    pub all: Vec<Arc<Tier>>,
+    pub specs: Vec<TierSpec>,
+    pub unusable: HashMap<TierName, String>,
+    pub run_dir: PathBuf,
+    pub pool: Pool,
+    pub claims: Claims,
+    pub backlog: Backlog,
+    pub small_reads: SmallReads,
+    pub _lock: StateLock,
+}
+
+impl Tiers {
+    /// The sealed copies of `block`.
+    pub fn copies(&self, block: BlockId) -> impl Iterator<Item = (&Arc<Tier>, Entry)> {
+        let entries = self.all.iter().filter_map(move |tier| Some((tier, tier.entry(block)?)));
+        entries.filter(|(_, entry)| entry.state.is_sealed())
+    }
+
+    pub fn holding(&self, block: BlockId) -> Option<Holding> {
+        self.copies(block).fold(None, |known: Option<Holding>, (tier, entry)| {
+            let mut holding =
+                known.unwrap_or(Holding { span: entry.span, in_memory: false, kept: None });
+            holding.in_memory |= !tier.is_disk();
+            match entry.state {
+                State::Dirty | State::Replica => holding.kept = Some(Kept::Replica),
+                State::Spooled => holding.kept = holding.kept.or(Some(Kept::Spooled)),
+                _ => {}
+            }
+            Some(holding)
+        })
+    }
+}
+
+impl Store {
+    /// Finds all that an earlier agent left. A tier that cannot be used shows in [`Store::report`].
+    pub fn open(config: StoreConfig, pool: Pool) -> Result<Self> {
+        let tiers = Arc::new(Tiers::open(config, pool)?);
+        Ok(Self { background: Arc::new(Background::start(tiers.clone())?), tiers })
+    }
+
+    /// A folder in memory that survives the agent's kill -9.
+    pub fn run_dir(&self) -> &Path {
+        &self.tiers.run_dir
+    }
+
+    /// Starts a block in DRAM, else on NVMe, else in the spool. May wait for write-back.
+    pub fn begin(&self, block: BlockId, policy: &Policy) -> Result<OpenBlock> {
+        OpenBlock::begin(&self.tiers, block, self.tiers.placement(policy))
+    }
+
+    /// An open block that an earlier process, or a dropped [`OpenBlock`], left.
+    pub fn resume(&self, block: BlockId) -> Result<Option<OpenBlock>> {
+        OpenBlock::resume(&self.tiers, block)
+    }
+
+    /// Removes the open blocks that no [`OpenBlock`] stands for.
+    pub fn discard_unresumed(&self) -> Result<()> {
+        for tier in &self.tiers.all {
+            for blocks in tier.blocks_in(State::Open).chunks(BATCH_BLOCKS) {
+                let _claim = self.tiers.claims.wait_for(blocks);
+                let mut unattended = blocks.to_vec();
+                unattended.retain(|block| tier.pin_unattended(*block).is_some());
+                tier.remove(&unattended, |state| state == State::Open)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps a sealed block, given whole, and mends a damaged copy of it.
+    ///
+    /// A replica takes over a cached copy. A cached copy waits for no room, and may be declined with
+    /// [`StoreError::NoRoom`].
+    pub fn put(&self, block: BlockId, pieces: &Pieces, role: Role, policy: &Policy) -> Result<()> {
+        let record = BlockRecord {
+            block,
+            state: State::Cached,
+            span: pieces.range.clone(),
+            checksums: pieces.checksums.clone(),
+            placement: self.tiers.placement(policy),
+        };
+        let is_whole = self.holding(block).is_none_or(|held| held.span == record.span);
+        if !is_whole || !record.is_well_formed() || pieces.bytes.len() != record.span.len() {
+            return Err(StoreError::Invalid(format!("{:?} is not all of {block}", record.span)));
+        }
+        match role {
+            Role::Replica => self.tiers.put_replica(record, pieces),
+            Role::Cached => self.tiers.put_cached(record, pieces),
+        }
+    }
+
+    /// The whole pieces of the block's span that hold `wanted`; [`StoreError::Missing`] if none do.
+    pub fn read(&self, block: BlockId, wanted: Range<u32>) -> Result<Pieces> {
+        self.tiers.read(block, wanted)
+    }
+
+    /// `None` for a block that is absent or still open.
+    pub fn holding(&self, block: BlockId) -> Option<Holding> {
+        self.tiers.holding(block)
+    }
+
+    /// Returns once these replicas would survive a power cut, as far as their policy has NVMe.
+    pub fn persist(&self, blocks: &[BlockId]) -> Result<()> {
+        self.write_back(blocks)?;
+        blocks.iter().try_for_each(|block| {
+            let mut copies = self.tiers.copies(*block);
+            match copies.find(|(_, it)| matches!(it.state, State::Dirty | State::Replica)) {
+                None => Err(StoreError::Missing),
+                Some((_, entry)) if entry.damaged => Err(StoreError::Damaged),
+                Some((_, entry)) if entry.state == State::Dirty => Err(StoreError::Busy),
+                Some(_) => Ok(()),
+            }
+        })
+    }
+
+    pub fn persist_all(&self) -> Result<()> {
+        self.write_back(&self.tiers.backlog.blocks())
+    }
+
+    /// Goes on after a failure, so that as much as possible is safe.
+    fn write_back(&self, blocks: &[BlockId]) -> Result<()> {
+        let batches = blocks.chunks(BATCH_BLOCKS);
+        let outcomes = batches.map(|it| self.tiers.write_back(&self.tiers.claims.wait_for(it)));
+        outcomes.fold(Ok(()), Result::and)
+    }
+
+    /// Removes every copy. The room is free at once, or when the last view of the block goes.
+    pub fn remove(&self, blocks: &[BlockId]) -> Result<()> {
+        blocks.chunks(BATCH_BLOCKS).try_for_each(|blocks| {
+            let _claim = self.tiers.claims.wait_for(blocks);
+            let removed = self.tiers.all.iter().map(|tier| tier.remove(blocks, |_| true));
+            let removed = removed.fold(Ok(()), Result::and);
+            for block in blocks.iter().filter(|block| self.holding(**block).is_none()) {
+                self.tiers.backlog.remove(*block);
+            }
+            removed
+        })
+    }
+
+    /// Drops cached copies, and leaves replicas.
+    pub fn forget_cached(&self, blocks: &[BlockId]) -> Result<()> {
+        self.tiers.all.iter().try_for_each(|tier| tier.remove(blocks, |it| it == State::Cached))
+    }
+
+    pub fn remove_volume(&self, volume: VolumeId) -> Result<()> {
+        for tier in &self.tiers.all {
+            loop {
+                let mut blocks = tier.blocks_from(volume, BATCH_BLOCKS);
+                blocks.retain(|block| block.volume == volume);
+                if blocks.is_empty() {
+                    break;
+                }
+                self.remove(&blocks)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The volumes that have a block here.
+    pub fn volumes(&self) -> Vec<VolumeId> {
+        let mut volumes = BTreeSet::new();
+        for tier in &self.tiers.all {
+            let first_from = |id| tier.blocks_from(VolumeId(id), 1).pop().map(|block| block.volume);
+            volumes.extend(std::iter::successors(first_from(0), |last| {
+                first_from(last.0.checked_add(1)?)
+            }));
+        }
+        volumes.into_iter().collect()
+    }
+
+    /// The segment's DRAM file, read-only, if it holds exactly bytes `0..len`, all sealed.
+    ///
+    /// The file never changes again. It is not evicted while this descriptor, or a duplicate, lives.
+    pub fn lend(&self, volume: VolumeId, segment: SegmentId, len: u64) -> Result<File, NotLent> {
+        for tier in self.tiers.all.iter().filter(|tier| tier.config.kind == Kind::Dram) {
+            match tier.lend(Segment { volume, id: segment }, len) {
+                Err(NotLent::NotInMemory) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(NotLent::NotInMemory)
+    }
+
+    /// One report for each configured tier, in their order.
+    pub fn report(&self) -> Vec<TierReport> {
+        let configured = self.tiers.all.iter();
+        let configured = configured.filter(|it| matches!(it.config.kind, Kind::Dram | Kind::Nvme));
+        let report =
+            |spec: &TierSpec| match configured.clone().find(|it| it.config.name == spec.name) {
+                Some(tier) => tier.report(),
+                None => TierReport {
+                    name: spec.name.clone(),
+                    medium: spec.medium,
+                    capacity: spec.capacity.0,
+                    used: 0,
+                    available: 0,
+                    dirty: 0,
+                    read_bytes: 0,
+                    problem: self.tiers.unusable.get(&spec.name).cloned(),
+                },
+            };
+        self.tiers.specs.iter().map(report).collect()
+    }
+
+    /// Copies that were found damaged since the store was opened.
+    pub fn damaged_blocks(&self) -> u64 {
+        self.tiers.all.iter().map(|tier| tier.damaged_blocks()).sum()
+    }
+
+    /// Ends background work, and writes back all that is sealed. DRAM keeps its contents.
+    pub fn close(&self) -> Result<()> {
+        self.background.stop();
+        self.persist_all()
+    }
+}

@@ -1,0 +1,202 @@
+//! A tier's `data` folder: one sparse file for each segment, named `VOLUME-SEGMENT`.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, ErrorKind},
+    ops::Range,
+    os::unix::fs::{DirBuilderExt, FileExt},
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{Advice, AtFlags, FallocateFlags, Mode, OFlags, SeekFrom, StatVfs},
+    io::Errno,
+};
+use tierline_proto::{BlockId, limits::BLOCK_BYTES};
+
+use super::{PAGE_BYTES, Segment};
+use crate::error::{IoContext, Result};
+
+/// Smaller writes are faster through the page cache, where one sync sends them all.
+const DIRECT_WRITE_MIN_BYTES: usize = 256 << 10;
+/// Past this many files, one sync of their whole file system is faster than one for each.
+const SINGLE_SYNCS: usize = 16;
+
+pub(super) struct Files {
+    path: PathBuf,
+    dir: File,
+}
+
+/// A segment's file, addressed by offsets within one of its blocks.
+pub(crate) struct BlockFile {
+    pub file: File,
+    pub base: u64,
+}
+
+impl Files {
+    pub fn open(tier_dir: &Path) -> Result<Self> {
+        let path = tier_dir.join("data");
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path)?;
+        Ok(Self { dir: File::open(&path).at(&path)?, path })
+    }
+
+    /// The segments that have a file. Other names are not ours, and are left alone.
+    pub fn list(&self) -> Result<impl Iterator<Item = Result<Segment>>> {
+        let parse = |name: &str| {
+            let (volume, id) = name.split_once('-')?;
+            Some(Segment { volume: volume.parse().ok()?, id: id.parse().ok()? })
+        };
+        Ok(fs::read_dir(&self.path).at(&self.path)?.filter_map(move |entry| {
+            entry.at(&self.path).map(|entry| parse(entry.file_name().to_str()?)).transpose()
+        }))
+    }
+
+    fn open_with(&self, block: BlockId, flags: OFlags) -> io::Result<BlockFile> {
+        let (flags, mode) = (flags | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+        let file = rustix::fs::openat(&self.dir, name(block.into()), flags, mode)?;
+        Ok(BlockFile { file: file.into(), base: block.segment_offset() })
+    }
+
+    pub fn reader(&self, block: BlockId) -> io::Result<BlockFile> {
+        self.open_with(block, OFlags::RDONLY)
+    }
+
+    pub fn writer(&self, block: BlockId) -> io::Result<BlockFile> {
+        self.open_with(block, OFlags::RDWR | OFlags::CREATE)
+    }
+
+    pub fn existing_writer(&self, block: BlockId) -> io::Result<BlockFile> {
+        self.open_with(block, OFlags::RDWR)
+    }
+
+    /// Reads past the page cache, if the file system can. `start` and `buffer` are page-aligned.
+    pub fn read_direct(&self, block: BlockId, start: u32, buffer: &mut [u8]) -> io::Result<usize> {
+        let direct = self.open_with(block, OFlags::RDONLY | OFlags::DIRECT);
+        match direct.and_then(|file| file.read(start, buffer)) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                self.reader(block)?.read(start, buffer)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Writes what it can of `bytes` past the page cache, and returns how many that was.
+    pub fn write_direct(&self, block: BlockId, start: u32, bytes: &[u8]) -> io::Result<usize> {
+        let page = PAGE_BYTES as usize;
+        let aligned = (bytes.as_ptr().addr() | start as usize).is_multiple_of(page);
+        if !aligned || bytes.len() < DIRECT_WRITE_MIN_BYTES {
+            return Ok(0);
+        }
+        let pages = &bytes[..bytes.len() - bytes.len() % page];
+        let direct = self.open_with(block, OFlags::WRONLY | OFlags::DIRECT);
+        match direct.and_then(|file| file.write(start, pages)) {
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(0),
+            outcome => outcome.map(|()| pages.len()),
+        }
+    }
+
+    pub fn unlink(&self, segment: Segment) -> io::Result<()> {
+        match rustix::fs::unlinkat(&self.dir, name(segment), AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Makes these files and their names durable, and drops them from the page cache.
+    pub fn sync(&self, mut segments: Vec<Segment>) -> io::Result<()> {
+        segments.sort_unstable();
+        segments.dedup();
+        let singly = segments.len() <= SINGLE_SYNCS;
+        if !singly {
+            rustix::fs::syncfs(&self.dir)?;
+        }
+        for segment in segments {
+            let file = self.reader(segment.block(0))?.file;
+            if singly {
+                file.sync_data()?;
+            }
+            rustix::fs::fadvise(&file, 0, None, Advice::DontNeed)?;
+        }
+        self.dir.sync_all()
+    }
+
+    pub fn file_system(&self) -> io::Result<StatVfs> {
+        Ok(rustix::fs::fstatvfs(&self.dir)?)
+    }
+}
+
+fn name(segment: Segment) -> String {
+    format!("{}-{}", segment.volume, segment.id)
+}
+
+impl BlockFile {
+    pub fn offset(&self, within_block: u32) -> u64 {
+        self.base + u64::from(within_block)
+    }
+
+    pub fn write(&self, start: u32, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, self.offset(start))
+    }
+
+    /// Returns how many bytes there were before the file's end.
+    pub fn read(&self, start: u32, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut done = 0;
+        while done < buffer.len() {
+            match self.file.read_at(&mut buffer[done..], self.offset(start) + done as u64) {
+                Ok(0) => break,
+                Ok(count) => done += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) => return Err(error),
+            }
+            // A direct read cannot go on from an odd end of file, even to learn that it is one.
+            let is_odd = !done.is_multiple_of(PAGE_BYTES as usize) && done < buffer.len();
+            if is_odd && self.file.metadata()?.len() <= self.offset(start) + done as u64 {
+                break;
+            }
+        }
+        Ok(done)
+    }
+
+    pub fn read_or_zeros(&self, start: u32, buffer: &mut [u8]) -> io::Result<()> {
+        let found = self.read(start, buffer)?;
+        buffer[found..].fill(0);
+        Ok(())
+    }
+
+    /// A file system that cannot punch gets the room back when the whole file goes.
+    pub fn punch(&self, range: Range<u32>) -> io::Result<()> {
+        match self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range) {
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Leaves no hole in `range`, and a file that reaches its end.
+    pub fn fill_holes(&self, range: Range<u32>) -> io::Result<()> {
+        match self.fallocate(FallocateFlags::empty(), range.clone()) {
+            Err(Errno::OPNOTSUPP) => {
+                let mut last = [0];
+                self.read_or_zeros(range.end - 1, &mut last)?;
+                self.write(range.end - 1, &last)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn fallocate(&self, mode: FallocateFlags, range: Range<u32>) -> Result<(), Errno> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let (offset, len) = (self.offset(range.start), range.len() as u64);
+        rustix::io::retry_on_intr(|| rustix::fs::fallocate(&self.file, mode, offset, len))
+    }
+
+    /// The part of the block outside which nothing was written.
+    pub fn written(&self) -> io::Result<Range<u32>> {
+        let within = |offset: u64| offset.saturating_sub(self.base).min(BLOCK_BYTES.into()) as u32;
+        match rustix::fs::seek(&self.file, SeekFrom::Data(self.base)) {
+            Err(Errno::NXIO) => Ok(0..0),
+            first => Ok(within(first?)..within(self.file.metadata()?.len())),
+        }
+    }
+}

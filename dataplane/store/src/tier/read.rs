@@ -1,0 +1,152 @@
+//! Reading a tier's sealed copies.
+
+use std::{
+    io::{self, ErrorKind},
+    ops::Range,
+    os::unix::fs::FileExt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use rustix::io::Errno;
+use tierline_memory::{Pieces, Pool, SMALL_BUFFER_BYTES, Unverified, View};
+use tierline_proto::{BlockId, checksum, limits::PIECE_BYTES};
+
+use super::{BlockRecord, Pin, State, Tier, index::Record, whole_pages};
+use crate::{
+    error::{IoContext, Result, StoreError},
+    limits::BUFFER_WAIT,
+};
+
+impl Tier {
+    pub fn record(&self, pin: &Pin) -> Result<BlockRecord> {
+        let read = || match self.index.read(pin.slot)? {
+            Some(Record::Block(record)) if record.block == pin.block => Ok(Some(record)),
+            _ => Ok(None),
+        };
+        let record = match read()? {
+            // Perhaps it was being written.
+            None => {
+                let _segment_lock = self.lock_segment(pin.block);
+                read()?
+            }
+            found => found,
+        };
+        match record {
+            Some(record) if record.state == State::Garbage => Err(StoreError::Missing),
+            Some(record) => Ok(record),
+            None => Err(self.damaged(pin.block, "its record is unreadable")),
+        }
+    }
+
+    pub fn sealed(self: &Arc<Self>, block: BlockId) -> Result<(Pin, BlockRecord)> {
+        let (pin, _) = self.pin(block, State::is_sealed).ok_or(StoreError::Missing)?;
+        let record = self.record(&pin)?;
+        Ok((pin, record))
+    }
+
+    /// Notes that a reader was given these bytes.
+    pub fn count_read(&self, block: BlockId, pieces: &Pieces) {
+        self.read_bytes.fetch_add(pieces.bytes.len() as u64, Relaxed);
+        self.catalog.lock().residents.touch(block);
+    }
+
+    /// The whole of a block in memory. A large one keeps its mapping, and so its region's id.
+    pub fn read_memory(self: &Arc<Self>, block: BlockId, pool: &Pool) -> Result<Pieces> {
+        if let Some(mapped) = self.catalog.lock().mappings.to_back(&block) {
+            return Ok(mapped.clone());
+        }
+        let (pin, BlockRecord { span, checksums, .. }) = self.sealed(block)?;
+        let file = self.found(block, self.files.reader(block))?;
+        if span.len() <= SMALL_BUFFER_BYTES
+            && let Some(mut buffer) = pool.take(span.len(), Duration::ZERO)
+        {
+            self.found(block, file.file.read_exact_at(&mut buffer, file.offset(span.start)))?;
+            return Ok(Pieces { range: span, bytes: buffer.freeze(), checksums });
+        }
+        let bytes = View::map_file(&file.file, file.offset(span.start), span.len());
+        let bytes = self.found(block, bytes)?;
+        bytes.region().on_unmap(Box::new(move || drop(pin)));
+        Ok(self.keep_mapping(block, Pieces { range: span, bytes, checksums }))
+    }
+
+    fn keep_mapping(&self, block: BlockId, pieces: Pieces) -> Pieces {
+        let mut catalog = self.catalog.lock();
+        let is_live = catalog.get(block).is_some_and(|entry| entry.state.is_sealed());
+        let mut oldest = None;
+        if is_live && !catalog.mappings.contains_key(&block) {
+            catalog.mappings.insert(block, pieces.clone());
+            if catalog.mappings.len() > self.config.max_mappings {
+                oldest = catalog.mappings.pop_front();
+            }
+        }
+        drop(catalog);
+        drop(oldest);
+        pieces
+    }
+
+    /// Reads and checks whole pieces of a pinned block on a disk.
+    pub fn read_disk(
+        &self,
+        record: &BlockRecord,
+        range: Range<u32>,
+        pool: &Pool,
+    ) -> Result<Pieces> {
+        let pages = whole_pages(&range);
+        let mut buffer = pool.take(pages.len(), BUFFER_WAIT).ok_or(StoreError::Busy)?;
+        let read = self.files.read_direct(record.block, pages.start, &mut buffer);
+        let within = (range.start - pages.start) as usize..(range.end - pages.start) as usize;
+        if self.found(record.block, read)? < within.end {
+            return Err(self.damaged(record.block, "its file is too short"));
+        }
+        let checksums = checksums_of(&range, &record.span, &record.checksums);
+        let unverified = Unverified::new(range, buffer.freeze().slice(within), checksums);
+        unverified.verify().map_err(|damage| self.damaged(record.block, &damage.to_string()))
+    }
+
+    /// Checks the whole of a block on a disk.
+    pub fn verify(self: &Arc<Self>, block: BlockId, pool: &Pool) -> Result<()> {
+        let (_pin, record) = self.sealed(block)?;
+        self.read_disk(&record, record.span.clone(), pool).map(drop)
+    }
+
+    /// Tells bytes that are gone from a read that merely failed.
+    fn found<T>(&self, block: BlockId, outcome: io::Result<T>) -> Result<T> {
+        match outcome {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof)
+                    || Errno::from_io_error(&error) == Some(Errno::IO) =>
+            {
+                Err(self.damaged(block, &error.to_string()))
+            }
+            outcome => outcome.at(&self.config.dir),
+        }
+    }
+
+    /// The copy stays: it may be the only one, and its other pieces may be good.
+    fn damaged(&self, block: BlockId, reason: &str) -> StoreError {
+        let mut known = true;
+        self.catalog.lock().update(block, |it| known = std::mem::replace(&mut it.damaged, true));
+        if !known {
+            self.damaged_blocks.fetch_add(1, Relaxed);
+            tracing::error!(tier = %self.config.name, %block, reason, "a block is damaged");
+        }
+        StoreError::Damaged
+    }
+}
+
+/// Of the checksums of `span`, those for its whole pieces `range`.
+fn checksums_of(range: &Range<u32>, span: &Range<u32>, checksums: &[u32]) -> Vec<u32> {
+    let before = (range.start / PIECE_BYTES - span.start / PIECE_BYTES) as usize;
+    checksums.iter().skip(before).take(checksum::pieces(range.clone()).count()).copied().collect()
+}
+
+/// Whole pieces `range` of `whole`, without a copy.
+pub(crate) fn narrow(whole: &Pieces, range: Range<u32>) -> Pieces {
+    let start = (range.start - whole.range.start) as usize;
+    Pieces {
+        bytes: whole.bytes.slice(start..start + range.len()),
+        checksums: checksums_of(&range, &whole.range, &whole.checksums),
+        range,
+    }
+}

@@ -1,0 +1,252 @@
+//! Getting dirty replicas onto NVMe in time.
+//!
+//! A background thread does it. A writer who is short of room, or too far ahead of the disk, takes
+//! batches too, which is how it slows down.
+
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hashlink::LinkedHashMap;
+use parking_lot::Mutex;
+use tierline_proto::{BlockId, limits::PIECE_BYTES};
+
+use crate::{
+    claims::Claim,
+    error::{Result, StoreError},
+    limits::*,
+    placement::Placement,
+    store::Tiers,
+    tier::{BlockRecord, Kind, Reservation, State, Tier},
+};
+
+/// Assumed until it is measured: a slow disk's bytes per second.
+const FIRST_SPEED: f64 = 50e6;
+/// A smaller batch measures a sync's latency, not the disk's speed.
+const MEASURED_BATCH_BYTES: u64 = 8 << 20;
+
+struct Dirty {
+    source: Arc<Tier>,
+    /// Its room on NVMe, while it has no copy there.
+    home: Option<Reservation>,
+    sealed_at: Instant,
+    /// Its bytes, and some more for the work that each block takes.
+    cost: u64,
+    failed_at: Option<Instant>,
+}
+
+impl Dirty {
+    fn is_paused(&self) -> bool {
+        self.failed_at.is_some_and(|at| at.elapsed() < FAILURE_PAUSE / 2)
+    }
+}
+
+/// The dirty replicas, oldest first.
+#[derive(Default)]
+pub(crate) struct Backlog(Mutex<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    blocks: LinkedHashMap<BlockId, Dirty>,
+    cost: u64,
+    speed: Option<f64>,
+}
+
+impl Queue {
+    /// Those that waiting would get written, unlike the ones that just failed.
+    fn ready(&self) -> impl Iterator<Item = (&BlockId, &Dirty)> {
+        self.blocks.iter().filter(|(_, dirty)| !dirty.is_paused())
+    }
+
+    fn oldest_age(&self) -> Duration {
+        self.ready().next().map_or(Duration::ZERO, |(_, dirty)| dirty.sealed_at.elapsed())
+    }
+
+    /// How full the queue is: at 1, writers slow down.
+    fn load(&self) -> f64 {
+        let seconds = self.cost as f64 / self.speed.unwrap_or(FIRST_SPEED);
+        let late = self.oldest_age().saturating_sub(WRITE_BACK_DELAY).as_secs_f64();
+        (seconds.max(late) / MAX_BACKLOG.as_secs_f64())
+            .max(self.blocks.len() as f64 / MAX_DIRTY_BLOCKS as f64)
+    }
+}
+
+impl Backlog {
+    pub fn add(
+        &self,
+        block: BlockId,
+        source: Arc<Tier>,
+        span: &Range<u32>,
+        home: Option<Reservation>,
+    ) {
+        let cost = span.len() as u64 + u64::from(PIECE_BYTES);
+        let dirty = Dirty { source, home, sealed_at: Instant::now(), cost, failed_at: None };
+        let mut queue = self.0.lock();
+        if !queue.blocks.contains_key(&block) {
+            queue.cost += cost;
+            queue.blocks.insert(block, dirty);
+        }
+    }
+
+    /// Returns the block's cost.
+    pub fn remove(&self, block: BlockId) -> u64 {
+        let mut queue = self.0.lock();
+        let cost = queue.blocks.remove(&block).map_or(0, |dirty| dirty.cost);
+        queue.cost -= cost;
+        cost
+    }
+
+    pub fn blocks(&self) -> Vec<BlockId> {
+        self.0.lock().blocks.keys().copied().collect()
+    }
+
+    fn with<T>(&self, block: BlockId, action: impl FnOnce(&mut Dirty) -> T) -> Option<T> {
+        self.0.lock().blocks.get_mut(&block).map(action)
+    }
+
+    fn measure(&self, cost: u64, took: Duration) {
+        if cost >= MEASURED_BATCH_BYTES {
+            let speed = cost as f64 / took.as_secs_f64().max(1e-6);
+            let mut queue = self.0.lock();
+            // Quick to believe that the disk is slow, and slow to believe that it is fast.
+            queue.speed = Some(speed.min(queue.speed.unwrap_or(FIRST_SPEED) * 1.5));
+        }
+    }
+}
+
+impl Tiers {
+    /// Holds a writer back while the disk could not keep the promise of 30 s.
+    pub fn throttle(&self, placement: &Placement) {
+        let started = Instant::now();
+        let is_behind = || placement.durable && self.backlog.0.lock().load() >= 1.0;
+        while is_behind() && started.elapsed() < WRITE_BACK_WAIT && self.help_write_back() {}
+    }
+
+    /// Writes a batch back, or waits a moment for someone who does. False if that is no use.
+    pub fn help_write_back(&self) -> bool {
+        if !self.write_back_oldest() {
+            if self.backlog.0.lock().ready().next().is_none() {
+                return false;
+            }
+            self.claims.await_release(Duration::from_millis(20));
+        }
+        true
+    }
+
+    /// The background thread's turn. Returns whether there was work.
+    pub fn write_back_if_due(&self) -> bool {
+        let crowded =
+            |tier: &Arc<Tier>| !tier.is_disk() && tier.dirty_bytes() > tier.config.capacity / 2;
+        let queue = self.backlog.0.lock();
+        let is_due = queue.oldest_age() >= WRITE_BACK_DELAY || queue.load() >= 0.5;
+        drop(queue);
+        (is_due || self.all.iter().any(crowded)) && self.write_back_oldest()
+    }
+
+    fn write_back_oldest(&self) -> bool {
+        let (mut blocks, mut bytes) = (0, 0);
+        let queue = self.backlog.0.lock();
+        let claim = self.claims.take_free(queue.ready().map(|(block, _)| *block), |block| {
+            let fits = blocks < BATCH_BLOCKS && bytes < BATCH_BYTES;
+            blocks += 1;
+            bytes += queue.blocks.get(&block).map_or(0, |dirty| dirty.cost);
+            fits
+        });
+        drop(queue);
+        let Some(claim) = claim else { return false };
+        if let Err(error) = self.write_back(&claim) {
+            tracing::warn!(%error, "cannot write blocks back to NVMe; will try again");
+        }
+        true
+    }
+
+    /// Writes back those of the claimed blocks that are dirty, with one sync for each disk.
+    pub fn write_back(&self, claim: &Claim) -> Result<()> {
+        let started = Instant::now();
+        let mut outcome = Ok(());
+        let mut fail = |blocks: &[BlockId], error: StoreError| {
+            for block in blocks {
+                if matches!(error, StoreError::Damaged | StoreError::Missing) {
+                    self.backlog.remove(*block);
+                }
+                self.backlog.with(*block, |dirty| dirty.failed_at = Some(Instant::now()));
+            }
+            outcome = Err(error);
+        };
+        let mut staged = Vec::new();
+        for &block in &claim.blocks {
+            match self.stage(block) {
+                Ok(disk) => staged.extend(disk.map(|disk| (disk, block))),
+                Err(error) => fail(&[block], error),
+            }
+        }
+        let mut cost = 0;
+        for disk in &self.all {
+            let here = staged.iter().filter(|(other, _)| Arc::ptr_eq(disk, other));
+            let blocks: Vec<_> = here.map(|(_, block)| *block).collect();
+            if blocks.is_empty() {
+                continue;
+            }
+            if let Err(error) = disk.sync(&blocks) {
+                fail(&blocks, error);
+                continue;
+            }
+            for block in blocks {
+                match self.mark_clean(block, disk) {
+                    Ok(()) => cost += self.backlog.remove(block),
+                    Err(error) => fail(&[block], error),
+                }
+            }
+        }
+        self.backlog.measure(cost, started.elapsed());
+        outcome
+    }
+
+    /// Gets a dirty block's bytes to a disk, not yet synced, and returns that disk.
+    ///
+    /// After a failed sync the kernel may have dropped the bytes and yet report the next sync as
+    /// good. So a second try writes them again, or checks them where there is no other copy.
+    fn stage(&self, block: BlockId) -> Result<Option<Arc<Tier>>> {
+        let queued = self.backlog.with(block, |it| (it.source.clone(), it.failed_at.is_some()));
+        let Some((source, failed_before)) = queued else { return Ok(None) };
+        if source.is_disk() {
+            if failed_before {
+                source.verify(block, &self.pool)?;
+            }
+            return Ok(Some(source));
+        }
+        let record = BlockRecord { state: State::Dirty, ..source.sealed(block)?.1 };
+        let pieces = source.read_memory(block, &self.pool)?;
+        if let Some((disk, _)) = self.copies(block).find(|(tier, _)| tier.is_disk()) {
+            return disk.rewrite(record, &pieces).map(|()| Some(disk.clone()));
+        }
+        let promised = self.backlog.with(block, |dirty| dirty.home.take()).flatten();
+        let elsewhere = || self.find_new_home(&record);
+        let home = match promised {
+            Some(home) if home.tier.failure().is_some() => elsewhere().unwrap_or(home),
+            Some(home) => home,
+            None => elsewhere().ok_or(StoreError::NoRoom)?,
+        };
+        let disk = home.tier.clone();
+        disk.insert(record, &pieces).map(|()| Some(disk)).inspect_err(|_| {
+            self.backlog.with(block, |dirty| dirty.home = Some(home));
+        })
+    }
+
+    /// If none of a replica's own NVMe tiers is left, any other is better than losing it.
+    pub fn find_new_home(&self, record: &BlockRecord) -> Option<Reservation> {
+        let any = Placement::default();
+        let has_own = self.candidates(&[Kind::Nvme], &record.placement).next().is_some();
+        self.reserve_home(&record.span, if has_own { &record.placement } else { &any })
+    }
+
+    fn mark_clean(&self, block: BlockId, disk: &Arc<Tier>) -> Result<()> {
+        for (tier, _) in self.copies(block).filter(|(_, entry)| entry.state == State::Dirty) {
+            let clean = if Arc::ptr_eq(tier, disk) { State::Replica } else { State::Cached };
+            tier.change_state(block, State::Dirty, clean)?;
+        }
+        Ok(())
+    }
+}
