@@ -1,1 +1,35 @@
-//! The meta server.
+//! The meta server: every volume's names and extent maps, and every node's session and leases.
+//!
+//! Read [`Machine`] first. It is synchronous and takes the time as an input; [`Server`] adds the
+//! sockets, the threads and the waiting, and a [`store::Store`] holds the rows.
+//!
+//! - A change and its reply are stored in one commit, before the reply is sent.
+//! - A reply to a change waits until no other node can still see the state before it.
+//! - A block is ordered dropped only after the change that freed it is synced.
+//! - No inode number is given out twice, even after a power cut.
+//! - Long work goes in bounded batches, and nothing waits while it holds the machine.
+//!
+//! It never sees a file's bytes, and leaves permissions to the kernel.
+
+mod catalog;
+mod database;
+mod key;
+mod lease;
+mod machine;
+mod namespace;
+mod orders;
+mod replies;
+mod server;
+mod session;
+pub mod store;
+
+pub use database::SyncPoint;
+pub use lease::{Barrier, MAX_LEASES_PER_NODE};
+pub use machine::{Machine, Now, OpenError, Step};
+pub use server::{Server, ServerConfig, StartError};
+
+type Result<T, E = tierline_proto::MetaError> = std::result::Result<T, E>;
+
+fn invalid(reason: impl Into<String>) -> tierline_proto::MetaError {
+    tierline_proto::MetaError::Invalid(reason.into())
+}

@@ -1,0 +1,166 @@
+//! Typed transactions over a store, and serial numbers that are never given out twice.
+//!
+//! Serials number inodes, orders and memberships, and serve as a clock that survives restarts. They
+//! are taken in memory, from below a bound that is already synced. A new run starts at that bound.
+
+use std::ops::Range;
+
+use serde::{Serialize, de::DeserializeOwned};
+use tierline_proto::{Ino, MetaError};
+
+use crate::Result;
+use crate::key::{Key, Table};
+use crate::store::{Batch, Scan, Store, StoreError};
+
+/// Half of it must outlast a slow sync. Each restart skips about this many inode numbers.
+const SERIALS_RESERVED: u64 = 1 << 21;
+
+/// How far the database had come when a sync began.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SyncPoint {
+    pub(crate) commits: u64,
+    next_serial: u64,
+    serial_bound: u64,
+}
+
+pub struct Database {
+    store: Box<dyn Store>,
+    written: SyncPoint,
+    synced: SyncPoint,
+}
+
+impl Database {
+    pub fn open(store: Box<dyn Store>) -> Result<Self> {
+        let mut database =
+            Self { store, written: SyncPoint::default(), synced: SyncPoint::default() };
+        let bound = database.begin().get(&Key::table(Table::SerialBound))?;
+        database.written.next_serial = bound.unwrap_or(Ino::ROOT.0 + 1);
+        database.reserve_serials()?;
+        database.sync_now()?;
+        Ok(database)
+    }
+
+    pub fn begin(&mut self) -> Txn<'_> {
+        Txn { database: self, batch: Batch::default() }
+    }
+
+    /// Moves the bound ahead when it draws near. The new one counts once it is synced.
+    pub fn reserve_serials(&mut self) -> Result<()> {
+        if self.written.next_serial + SERIALS_RESERVED / 2 > self.written.serial_bound {
+            let bound = (self.written.next_serial + SERIALS_RESERVED).min(1 << Ino::BITS);
+            let mut txn = self.begin();
+            txn.put(Key::table(Table::SerialBound), &bound)?;
+            txn.commit()?;
+            self.written.serial_bound = bound;
+        }
+        Ok(())
+    }
+
+    pub fn take_serial(&mut self) -> Result<u64> {
+        let serial = self.written.next_serial;
+        if serial >= self.synced.serial_bound {
+            return Err(MetaError::Unavailable);
+        }
+        self.written.next_serial += 1;
+        Ok(serial)
+    }
+
+    /// Above every serial taken so far, and not above any to come.
+    pub fn next_serial(&self) -> u64 {
+        self.written.next_serial
+    }
+
+    /// Whatever was committed with a serial below this one would survive a power cut.
+    pub fn first_unsynced_serial(&self) -> u64 {
+        self.synced.next_serial
+    }
+
+    pub fn sync_point(&self) -> SyncPoint {
+        self.written
+    }
+
+    pub fn mark_synced(&mut self, point: SyncPoint) {
+        self.synced = point;
+    }
+
+    /// Only for the start, when no request can be held up.
+    pub fn sync_now(&mut self) -> Result<()> {
+        self.store.syncer().sync()?;
+        self.synced = self.written;
+        Ok(())
+    }
+}
+
+/// Reads its own writes. Dropped without a commit, it has changed nothing.
+pub struct Txn<'a> {
+    database: &'a mut Database,
+    batch: Batch,
+}
+
+pub fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T> {
+    Ok(postcard::from_bytes(value).map_err(StoreError::from)?)
+}
+
+impl Txn<'_> {
+    pub fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+        let value = self.batch.get_over(&key.0, || self.database.store.get(&key.0))?;
+        value.as_deref().map(decode).transpose()
+    }
+
+    /// The first rows in a range. As `()`, any value decodes.
+    pub fn scan<T: DeserializeOwned>(
+        &self,
+        keys: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        self.scan_as(keys, limit, false, |value| decode(&value))
+    }
+
+    /// The last rows in a range, last first.
+    pub fn scan_back<T: DeserializeOwned>(
+        &self,
+        keys: Range<Key>,
+        limit: usize,
+    ) -> Result<Vec<(Key, T)>> {
+        self.scan_as(keys, limit, true, |value| decode(&value))
+    }
+
+    /// For a range that holds rows of several types.
+    pub fn scan_raw(&self, keys: Range<Key>, limit: usize) -> Result<Vec<(Key, Vec<u8>)>> {
+        self.scan_as(keys, limit, false, Ok)
+    }
+
+    fn scan_as<T>(
+        &self,
+        keys: Range<Key>,
+        limit: usize,
+        backwards: bool,
+        convert: impl Fn(Vec<u8>) -> Result<T>,
+    ) -> Result<Vec<(Key, T)>> {
+        let scan = Scan { from: &keys.start.0, to: &keys.end.0, limit, backwards };
+        let rows = self.batch.scan_over(scan, |scan| self.database.store.scan(scan))?;
+        rows.into_iter().map(|(key, value)| Ok((Key(key), convert(value)?))).collect()
+    }
+
+    pub fn put(&mut self, key: Key, value: &impl Serialize) -> Result<()> {
+        let value = postcard::to_extend(value, Vec::with_capacity(96));
+        self.batch.put(key.0, value.map_err(StoreError::from)?);
+        Ok(())
+    }
+
+    pub fn delete(&mut self, key: Key) {
+        self.batch.delete(key.0);
+    }
+
+    pub fn take_serial(&mut self) -> Result<u64> {
+        self.database.take_serial()
+    }
+
+    pub fn commit(self) -> Result<()> {
+        if !self.batch.is_empty() {
+            self.database.store.commit(self.batch)?;
+            self.database.written.commits += 1;
+        }
+        Ok(())
+    }
+}

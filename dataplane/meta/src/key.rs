@@ -1,0 +1,139 @@
+//! The layout of the store. Numbers are big-endian, so that keys sort as they do.
+//!
+//! ```text
+//! 0 0                          the cluster's id
+//! 0 1                          the bound on serial numbers
+//! 0 2 volume                   its spec
+//! 0 3 volume                   it is deleted, and its rows remain
+//! 0 4 node                     its name, address, tiers and session
+//! 0 5 node serial              an order to drop something
+//! 0 6 node stream serial       a change's reply
+//! 0 7 node                     how many locks it holds
+//! 0 8 node volume ino          it holds locks on this file
+//! 1 volume 0                   its use of its quota
+//! 1 volume 1 serial            an inode with no name left
+//! 1 volume 2 ino 0             the inode
+//! 1 volume 2 ino 1 end         an extent, under the offset at which it ends
+//! 1 volume 2 ino 2 name        a directory entry
+//! 1 volume 2 ino 3 cookie      the same, in listing order
+//! 1 volume 2 ino 4 name        an extended attribute
+//! 1 volume 2 ino 5             its locks
+//! 1 volume 3 segment index     a block
+//! ```
+
+use std::ops::Range;
+
+use tierline_proto::{BlockId, Ino, MetaError, NodeId, VolumeId};
+
+use crate::Result;
+
+#[derive(Clone, Copy)]
+pub enum Table {
+    Cluster = 0,
+    SerialBound = 1,
+    Volumes = 2,
+    DeletedVolumes = 3,
+    Nodes = 4,
+    Orders = 5,
+    Replies = 6,
+    LockCounts = 7,
+    LockedFiles = 8,
+}
+
+/// The kinds of row that an inode has.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Record = 0,
+    Extents = 1,
+    Names = 2,
+    Cookies = 3,
+    Xattrs = 4,
+    Locks = 5,
+}
+
+const INODES: u8 = 2;
+
+#[derive(Clone, Debug)]
+pub struct Key(pub Vec<u8>);
+
+impl Key {
+    pub fn table(table: Table) -> Self {
+        Self(vec![0, table as u8])
+    }
+
+    pub fn of_node(table: Table, node: NodeId) -> Self {
+        Self::table(table).number(node.0.into())
+    }
+
+    pub fn volume(volume: VolumeId) -> Self {
+        Self(Vec::with_capacity(48)).bytes(&[1]).number(volume.0)
+    }
+
+    pub fn usage(volume: VolumeId) -> Self {
+        Self::volume(volume).bytes(&[0])
+    }
+
+    pub fn orphans(volume: VolumeId) -> Self {
+        Self::volume(volume).bytes(&[1])
+    }
+
+    pub fn inode(volume: VolumeId, ino: Ino) -> Self {
+        Self::volume(volume).bytes(&[INODES]).number(ino.0)
+    }
+
+    pub fn part(volume: VolumeId, ino: Ino, part: Part) -> Self {
+        Self::inode(volume, ino).bytes(&[part as u8])
+    }
+
+    pub fn block(id: BlockId) -> Self {
+        let segment = Self::volume(id.volume).bytes(&[3]).bytes(&id.segment.0.to_be_bytes());
+        segment.bytes(&id.index.to_be_bytes())
+    }
+
+    pub fn number(self, number: u64) -> Self {
+        self.bytes(&number.to_be_bytes())
+    }
+
+    pub fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// The least key above this one.
+    pub fn next(self) -> Self {
+        self.bytes(&[0])
+    }
+
+    /// Every key that starts with this one.
+    pub fn all(self) -> Range<Self> {
+        let mut end = self.0.clone();
+        while end.pop_if(|last| *last == u8::MAX).is_some() {}
+        if let Some(last) = end.last_mut() {
+            *last += 1;
+        }
+        self..Self(end)
+    }
+
+    /// The keys that add one of these numbers to this one.
+    pub fn numbered(self, numbers: Range<u64>) -> Range<Self> {
+        self.clone().number(numbers.start)..self.number(numbers.end)
+    }
+
+    /// Takes off the number that the key ends with.
+    pub fn pop_number(&mut self) -> Result<u64> {
+        let (rest, last) = (self.0.split_last_chunk())
+            .ok_or_else(|| MetaError::Store("a key is too short".into()))?;
+        let number = u64::from_be_bytes(*last);
+        self.0.truncate(rest.len());
+        Ok(number)
+    }
+
+    /// The inode, if this is the key of such a part of one.
+    pub fn owner_of(&self, part: Part) -> Option<Ino> {
+        let (ino, rest) = match self.0.split_at_checked(1 + size_of::<VolumeId>())? {
+            ([1, ..], [INODES, rest @ ..]) => rest.split_first_chunk()?,
+            _ => return None,
+        };
+        (rest.first() == Some(&(part as u8))).then(|| Ino(u64::from_be_bytes(*ino)))
+    }
+}

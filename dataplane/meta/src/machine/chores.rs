@@ -1,0 +1,127 @@
+//! What happens with time rather than on request.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use hashlink::LinkedHashMap;
+use tierline_proto::{NodeId, VolumeId};
+
+use super::{Machine, Now};
+use crate::key::{Key, Table};
+use crate::{Result, catalog::Catalog, database::Txn, namespace::Namespace, replies};
+
+/// A longer gap between ticks means that the server itself was frozen.
+const LONGEST_TICK: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Chore {
+    FreeOrphans(VolumeId),
+    EraseVolume(VolumeId),
+    PurgeReplies(NodeId),
+}
+
+pub struct Chores {
+    /// They take turns, each with the key at which it goes on.
+    queue: LinkedHashMap<Chore, Option<Key>>,
+    /// The volumes that may have unlinked inodes.
+    pub with_orphans: HashSet<VolumeId>,
+    ticked: Instant,
+}
+
+impl Chores {
+    pub fn load(txn: &Txn, catalog: &Catalog, now: Instant) -> Result<Self> {
+        let with_orphans = catalog.ids().collect();
+        let mut chores = Self { queue: LinkedHashMap::new(), with_orphans, ticked: now };
+        for (mut key, ()) in txn.scan(Key::table(Table::DeletedVolumes).all(), usize::MAX)? {
+            chores.add(Chore::EraseVolume(VolumeId(key.pop_number()?)));
+        }
+        Ok(chores)
+    }
+
+    pub fn add(&mut self, chore: Chore) {
+        if !self.queue.contains_key(&chore) {
+            self.queue.insert(chore, None);
+        }
+    }
+}
+
+impl Machine {
+    /// Ends the leases and the sessions that are due, and finds work for [`sweep`](Self::sweep).
+    pub fn tick(&mut self, Now { instant: now, .. }: Now) -> Result<()> {
+        let gap = now.duration_since(self.chores.ticked);
+        self.chores.ticked = now;
+        if gap > LONGEST_TICK {
+            self.nodes.excuse(gap, now);
+        }
+        self.leases.expire(now);
+        for volume in self.chores.with_orphans.clone() {
+            self.chores.add(Chore::FreeOrphans(volume));
+        }
+        self.database.reserve_serials()?;
+        for node in self.nodes.iter_mut().filter(|node| node.is_overdue(now)) {
+            self.leases.close(node.end_session(self.database.begin())?);
+        }
+        if self.roster.is_outdated(&self.nodes, now) {
+            self.publish_membership(now)?;
+        }
+        Ok(())
+    }
+
+    /// Does one batch of deleting. Returns whether there is more to do.
+    pub fn sweep(&mut self, now: Now) -> Result<bool> {
+        let Some((chore, from)) = self.chores.queue.pop_front() else { return Ok(false) };
+        let outcome = match chore {
+            Chore::FreeOrphans(volume) => self.free_orphans(volume, from, now),
+            Chore::EraseVolume(volume) => self.erase_volume(volume, from, now),
+            Chore::PurgeReplies(node) => self.purge_replies(node, from),
+        };
+        if !matches!(outcome, Ok(None)) {
+            self.chores.queue.insert(chore, outcome.clone().unwrap_or(None));
+        }
+        outcome.map(|_| !self.chores.queue.is_empty())
+    }
+
+    fn free_orphans(
+        &mut self,
+        volume: VolumeId,
+        from: Option<Key>,
+        now: Now,
+    ) -> Result<Option<Key>> {
+        let serial = self.database.next_serial();
+        let mut namespace = Namespace::new(self.database.begin(), volume, now.wall);
+        if self.catalog.spec(volume).is_err() || (from.is_none() && !namespace.has_orphans()?) {
+            self.chores.with_orphans.remove(&volume);
+            return Ok(None);
+        }
+        let all = || self.nodes.iter().map(|(_, node)| &node.mounts);
+        let horizon = all().map(|mounts| mounts.horizon(volume)).fold(serial, u64::min);
+        let mounts: Vec<_> = all().filter_map(|mounts| mounts.volumes.get(&volume)).collect();
+        let is_open = |ino| mounts.iter().any(|mount| mount.open.contains(&ino));
+        let next = namespace.free_orphans(from, horizon, is_open)?;
+        let (txn, effects) = namespace.finish(u64::MAX)?;
+        txn.commit()?;
+        self.announce(volume, &effects, None, serial);
+        Ok(next)
+    }
+
+    fn erase_volume(
+        &mut self,
+        volume: VolumeId,
+        from: Option<Key>,
+        now: Now,
+    ) -> Result<Option<Key>> {
+        let mut namespace = Namespace::new(self.database.begin(), volume, now.wall);
+        let next = namespace.erase(from)?;
+        namespace.finish(u64::MAX)?.0.commit()?;
+        Ok(next)
+    }
+
+    fn purge_replies(&mut self, node: NodeId, from: Option<Key>) -> Result<Option<Key>> {
+        let agent = self.nodes.get(node).and_then(|node| node.agent.as_ref());
+        let Some(agent) = agent else { return Ok(None) };
+        let mut txn = self.database.begin();
+        let next = replies::purge(&mut txn, node, agent.retention.horizon, from)?;
+        txn.commit()?;
+        Ok(next)
+    }
+}

@@ -1,0 +1,142 @@
+//! Queries and changes: the namespace, with leases and repeats around it.
+
+use tierline_proto::{
+    BlockInfo, Change, Changed, Commit, Ino, NodeId, Query, Reply, RequestId, Ticket, VolumeId,
+};
+
+use super::{Machine, Now, Step};
+use crate::lease::Barrier;
+use crate::namespace::{Effects, Namespace};
+use crate::replies::{self, StoredReply};
+use crate::{Result, invalid};
+
+/// Room for every replica, and for copies that a writer gave up on. Keeps a layout within a frame.
+const MAX_HOLDERS: usize = 64;
+
+impl Machine {
+    /// Returns the volume's capacity.
+    fn admit(&mut self, ticket: Ticket, volume: VolumeId, now: Now) -> Result<u64> {
+        let node = self.nodes.hear(ticket, now.instant)?;
+        let capacity = self.catalog.spec(volume)?.capacity;
+        node.mounts.note_use(volume);
+        Ok(capacity)
+    }
+
+    fn grant(&mut self, node: NodeId, volume: VolumeId, inodes: impl IntoIterator<Item = Ino>) {
+        let serial = self.database.next_serial();
+        inodes.into_iter().for_each(|ino| self.leases.grant(node, (volume, ino), serial));
+    }
+
+    pub(super) fn query(
+        &mut self,
+        ticket: Ticket,
+        volume: VolumeId,
+        query: &Query,
+        now: Now,
+    ) -> Result<Reply> {
+        self.admit(ticket, volume, now)?;
+        let written_elsewhere = |ino| {
+            let others = self.nodes.iter().filter(|(id, _)| *id != ticket.node);
+            let mut mounts = others.filter_map(|(_, node)| node.mounts.volumes.get(&volume));
+            mounts.any(|mount| mount.writing.contains(&ino))
+        };
+        let mut namespace = Namespace::new(self.database.begin(), volume, now.wall);
+        let answer = namespace.answer(ticket.node, query, written_elsewhere);
+        // Also after a refusal: that an attribute is absent can be cached too.
+        self.grant(ticket.node, volume, subject(query));
+        match &answer {
+            Ok(Reply::Inode(inode)) => self.grant(ticket.node, volume, [inode.attr.ino]),
+            Ok(Reply::Listing(listing)) => {
+                self.grant(ticket.node, volume, listing.entries.iter().map(|entry| entry.attr.ino));
+            }
+            _ => {}
+        }
+        answer
+    }
+
+    pub(super) fn change(
+        &mut self,
+        ticket: Ticket,
+        volume: VolumeId,
+        id: RequestId,
+        change: &Change,
+        now: Now,
+    ) -> Result<Step> {
+        let capacity = self.admit(ticket, volume, now)?;
+        self.check_holders(change)?;
+        let (node, serial) = (ticket.node, self.database.next_serial());
+        let reply_key = replies::key(node, id);
+        let txn = self.database.begin();
+        if let Some(StoredReply { changed, .. }) = txn.get(&reply_key)? {
+            // The first try's revocations may be unfinished. Revoking again waits for them too.
+            let is_lock = matches!(change, Change::Lock { .. } | Change::Unlock { .. });
+            let touched = changed.attrs.iter().filter(|_| !is_lock).map(|attr| (volume, attr.ino));
+            let barrier = self.leases.revoke(touched, Some(node), serial);
+            let reply = Reply::Changed(Changed { repeat: true, ..changed });
+            return Ok(Step::AfterRevocation(reply, barrier));
+        }
+
+        let mut namespace = Namespace::new(txn, volume, now.wall);
+        namespace.apply(node, change)?;
+        let (mut txn, effects) = namespace.finish(capacity)?;
+        if !effects.unfinished {
+            txn.put(reply_key, &StoredReply { serial, changed: effects.changed.clone() })?;
+        }
+        txn.commit()?;
+
+        let barrier = self.announce(volume, &effects, Some(node), serial);
+        if effects.unfinished {
+            return Ok(Step::Again);
+        }
+        self.grant(node, volume, effects.changed.attrs.iter().map(|attr| attr.ino));
+        Ok(Step::AfterRevocation(Reply::Changed(effects.changed), barrier))
+    }
+
+    /// Acts on a committed change, which began at `serial`.
+    pub(super) fn announce(
+        &mut self,
+        volume: VolumeId,
+        effects: &Effects,
+        author: Option<NodeId>,
+        serial: u64,
+    ) -> Barrier {
+        if effects.orphaned {
+            self.chores.with_orphans.insert(volume);
+        }
+        if !effects.freed.is_empty() {
+            self.nodes.iter_mut().for_each(|node| node.mounts.hint_freed(volume, &effects.freed));
+        }
+        self.leases.revoke(effects.touched.iter().map(|ino| (volume, *ino)), author, serial)
+    }
+
+    fn check_holders(&self, change: &Change) -> Result<()> {
+        let (Change::Commit(Commit { blocks, .. }) | Change::Discard { blocks }) = change else {
+            return Ok(());
+        };
+        for BlockInfo { id, holders, .. } in blocks {
+            if holders.len() > MAX_HOLDERS {
+                return Err(invalid(format!("block {id} has more than {MAX_HOLDERS} holders")));
+            }
+            if let Some(NodeId(node)) = holders.iter().find(|node| self.nodes.get(**node).is_none())
+            {
+                return Err(invalid(format!("block {id} is on node {node}, which never joined")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn subject(query: &Query) -> Option<Ino> {
+    match query {
+        Query::Lookup { parent: ino, .. }
+        | Query::Attr(ino)
+        | Query::ReadLink(ino)
+        | Query::List { dir: ino, .. }
+        | Query::Layout { ino, .. }
+        | Query::Xattr { ino, .. }
+        | Query::XattrNames(ino)
+        | Query::TestLock { ino, .. }
+        | Query::WrittenElsewhere(ino) => Some(*ino),
+        Query::OwnLocks => None,
+    }
+}

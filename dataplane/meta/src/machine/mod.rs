@@ -1,0 +1,204 @@
+//! The whole server as a state machine: no socket, no thread and no clock.
+
+mod chores;
+mod files;
+mod nodes;
+
+use std::{net::IpAddr, time::Instant};
+
+use tierline_proto::{
+    ClusterId, Events, MetaError, NodeId, Reply, Request, Ticket, Timestamp, VolumeId,
+};
+
+use self::chores::{Chore, Chores};
+use crate::Result;
+use crate::catalog::Catalog;
+use crate::database::{Database, SyncPoint};
+use crate::key::{Key, Table};
+use crate::lease::{Barrier, Leases};
+use crate::session::{Nodes, Roster};
+use crate::store::Store;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    /// For leases and sessions.
+    pub instant: Instant,
+    /// For files' times.
+    pub wall: Timestamp,
+}
+
+impl Now {
+    pub fn read() -> Self {
+        Self { instant: Instant::now(), wall: Timestamp::now() }
+    }
+}
+
+/// What is left to do for a request, now that its writes are committed.
+#[derive(Debug)]
+pub enum Step {
+    Reply(Reply),
+    /// Sync the store first.
+    AfterSync(Reply),
+    /// Wait first, for as long as [`Machine::blocked_until`] says.
+    AfterRevocation(Reply, Barrier),
+    /// Reply with [`Machine::events`], once there are any or the poll has waited long enough.
+    AwaitEvents {
+        ticket: Ticket,
+        acknowledged: u64,
+    },
+    /// Let other requests in, then handle this one again.
+    Again,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error(
+        "it belongs to cluster {stored}, not to {wanted}; give that cluster id, or another state folder"
+    )]
+    OtherCluster { stored: ClusterId, wanted: ClusterId },
+    #[error(transparent)]
+    Store(#[from] MetaError),
+}
+
+/// Its driver calls [`handle`](Self::handle) for each request, [`tick`](Self::tick) several times
+/// a second and [`sweep`](Self::sweep) after it, and reports each sync of the store.
+pub struct Machine {
+    cluster: ClusterId,
+    database: Database,
+    catalog: Catalog,
+    nodes: Nodes,
+    roster: Roster,
+    leases: Leases,
+    chores: Chores,
+}
+
+impl Machine {
+    /// An empty store becomes the cluster `wanted`, or a new one.
+    pub fn open(
+        store: Box<dyn Store>,
+        wanted: Option<ClusterId>,
+        now: Now,
+    ) -> Result<Self, OpenError> {
+        let mut database = Database::open(store)?;
+        let cluster = claim(&mut database, wanted)?;
+        let txn = database.begin();
+        let catalog = Catalog::load(&txn)?;
+        let nodes = Nodes::load(&txn, now.instant)?;
+        let chores = Chores::load(&txn, &catalog, now.instant)?;
+        let roster = Roster::new(&mut database, &nodes, now.instant)?;
+        Ok(Self { cluster, database, catalog, nodes, roster, leases: Leases::default(), chores })
+    }
+
+    pub fn cluster(&self) -> ClusterId {
+        self.cluster
+    }
+
+    pub fn handle(&mut self, request: &Request, peer: IpAddr, now: Now) -> Result<Step> {
+        Ok(match request {
+            Request::CreateVolume(spec) => {
+                let volume = self.catalog.create(self.database.begin(), spec, now.wall)?;
+                Step::AfterSync(self.describe(volume)?)
+            }
+            Request::DeleteVolume(volume) => {
+                self.delete_volume(*volume)?;
+                Step::AfterSync(Reply::Done)
+            }
+            Request::ResizeVolume { volume, capacity } => {
+                self.catalog.resize(self.database.begin(), *volume, *capacity)?;
+                Step::AfterSync(self.describe(*volume)?)
+            }
+            Request::FindVolume { name } => Step::Reply(self.describe(self.catalog.find(name)?)?),
+            Request::GetVolume(volume) => Step::Reply(self.describe(*volume)?),
+            Request::ListVolumes { after } => {
+                Step::Reply(Reply::Volumes(self.catalog.page(&self.database.begin(), *after)?))
+            }
+            Request::ListNodes => {
+                let nodes = self.nodes.iter().map(|(_, node)| node.status(now.instant));
+                Step::Reply(Reply::Nodes(nodes.collect()))
+            }
+            // Synced, since a node's number must never come to mean another node.
+            Request::Join(join) => {
+                Step::AfterSync(Reply::Joined(self.join(join, peer, now.instant)?))
+            }
+            &Request::Poll { ticket, acknowledged } => {
+                self.nodes.hear(ticket, now.instant)?;
+                let serial = self.database.next_serial();
+                self.leases.renew(ticket.node, acknowledged, now.instant, serial)?;
+                Step::AwaitEvents { ticket, acknowledged }
+            }
+            Request::Heartbeat { ticket, heartbeat } => {
+                Step::Reply(Reply::Orders(self.heartbeat(*ticket, heartbeat, now.instant)?))
+            }
+            Request::Leave(ticket) => {
+                self.leave(*ticket, now.instant)?;
+                Step::Reply(Reply::Done)
+            }
+            Request::Query { ticket, volume, query } => {
+                Step::Reply(self.query(*ticket, *volume, query, now)?)
+            }
+            Request::Change { ticket, volume, id, change } => {
+                self.change(*ticket, *volume, *id, change, now)?
+            }
+            Request::Sync => Step::AfterSync(Reply::Done),
+        })
+    }
+
+    fn describe(&mut self, volume: VolumeId) -> Result<Reply> {
+        self.catalog.info(&self.database.begin(), volume).map(Reply::Volume)
+    }
+
+    fn delete_volume(&mut self, volume: VolumeId) -> Result<()> {
+        if self.catalog.spec(volume).is_err() {
+            return Ok(());
+        }
+        self.catalog.delete(self.database.begin(), volume, self.nodes.iter().map(|(id, _)| id))?;
+        self.chores.add(Chore::EraseVolume(volume));
+        for (id, node) in self.nodes.iter() {
+            if node.mounts.volumes.contains_key(&volume) {
+                self.leases.revoke_all(id, self.database.next_serial());
+            }
+        }
+        Ok(())
+    }
+
+    /// The events that a poll is to be answered with.
+    pub fn events(&self, ticket: Ticket, acknowledged: u64) -> Result<Events> {
+        self.leases.events(ticket, acknowledged)
+    }
+
+    /// The nodes whose waiting polls should look again.
+    pub fn take_news(&mut self) -> Vec<NodeId> {
+        self.leases.take_news()
+    }
+
+    /// `None` once the reply may go. Otherwise, when to ask again if no node is heard from first.
+    pub fn blocked_until(&self, barrier: &Barrier, now: Now) -> Option<Instant> {
+        let revoking = self.leases.blocked_until(barrier).filter(|lapse| *lapse > now.instant);
+        revoking.max(self.nodes.old_leases_until(now.instant))
+    }
+
+    /// Take this before a sync of the store, and give it to [`synced`](Self::synced) after.
+    pub fn sync_point(&self) -> SyncPoint {
+        self.database.sync_point()
+    }
+
+    pub fn synced(&mut self, point: SyncPoint) {
+        self.database.mark_synced(point);
+    }
+}
+
+fn claim(database: &mut Database, wanted: Option<ClusterId>) -> Result<ClusterId, OpenError> {
+    let (key, mut txn) = (Key::table(Table::Cluster), database.begin());
+    let cluster = match (txn.get(&key)?, wanted) {
+        (Some(stored), Some(wanted)) if stored != wanted => {
+            return Err(OpenError::OtherCluster { stored, wanted });
+        }
+        (Some(stored), _) => return Ok(stored),
+        (None, Some(wanted)) => wanted,
+        (None, None) => ClusterId::random().map_err(|error| MetaError::Store(error.to_string()))?,
+    };
+    txn.put(key, &cluster)?;
+    txn.commit()?;
+    database.sync_now()?;
+    Ok(cluster)
+}

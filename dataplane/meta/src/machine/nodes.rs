@@ -1,0 +1,78 @@
+//! Joining, heartbeats and leaving.
+
+use std::net::{IpAddr, SocketAddr};
+use std::{mem, time::Instant};
+
+use tierline_proto::{Heartbeat, Join, Joined, MetaError, Orders, Ticket};
+
+use super::{Chore, Machine};
+use crate::{Result, orders, session::Roster};
+
+impl Machine {
+    pub(super) fn join(&mut self, join: &Join, peer: IpAddr, now: Instant) -> Result<Joined> {
+        let address = match join.address {
+            any if any.ip().is_unspecified() => SocketAddr::new(peer.to_canonical(), any.port()),
+            address => address,
+        };
+        let (ticket, resumed) = self.nodes.join(self.database.begin(), join, address, now)?;
+        self.leases.open(ticket, now);
+        self.publish_membership(now)?;
+        Ok(Joined { ticket, cluster: self.cluster, address, resumed })
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket, now: Instant) -> Result<()> {
+        self.nodes.hear(ticket, now)?.leave(self.database.begin())?;
+        self.leases.close(ticket.node);
+        self.publish_membership(now)
+    }
+
+    pub(super) fn publish_membership(&mut self, now: Instant) -> Result<()> {
+        self.roster = Roster::new(&mut self.database, &self.nodes, now)?;
+        Ok(())
+    }
+
+    pub(super) fn heartbeat(
+        &mut self,
+        ticket: Ticket,
+        beat: &Heartbeat,
+        now: Instant,
+    ) -> Result<Orders> {
+        let settled = self.leases.oldest_revocation().unwrap_or(self.database.next_serial());
+        let unsynced = self.database.first_unsynced_serial();
+        let node = self.nodes.hear(ticket, now)?;
+        node.take_report(self.database.begin(), &beat.report)?;
+        let agent = node.agent.as_mut().ok_or(MetaError::Rejoin)?;
+
+        let mut txn = self.database.begin();
+        // Only what this ticket was sent counts: `obeyed` may be from before a restore.
+        let obeyed = beat.obeyed.min(agent.ordered);
+        let mut orders = orders::advance(&mut txn, ticket.node, obeyed, unsynced)?;
+        agent.ordered = agent.ordered.max(orders.through);
+        if let Some(mounted) = &beat.mounted {
+            if agent.retention.heartbeat(&mut txn, now)? {
+                self.chores.add(Chore::PurgeReplies(ticket.node));
+            }
+            let existing = mounted.iter().filter(|mount| self.catalog.spec(mount.volume).is_ok());
+            node.mounts.heartbeat(existing, settled);
+        }
+        for (&volume, mount) in &node.mounts.volumes {
+            if mount.listed && self.catalog.spec(volume).is_ok() {
+                orders.volumes.push(self.catalog.info(&txn, volume)?);
+                let writing = mount.writing.iter().map(|ino| (volume, *ino));
+                let watched =
+                    writing.filter(|file| self.leases.held_by_another(*file, ticket.node));
+                orders.watched.extend(watched);
+            }
+        }
+        txn.commit()?;
+        orders.freed = mem::take(&mut node.mounts.freed);
+
+        if self.roster.misstates(node, now) {
+            self.publish_membership(now)?;
+        }
+        if beat.membership != self.roster.membership.version {
+            orders.membership = Some(self.roster.membership.clone());
+        }
+        Ok(orders)
+    }
+}

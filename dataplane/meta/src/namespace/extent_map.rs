@@ -1,0 +1,98 @@
+//! A file's extents: they never overlap, and never pass its size.
+//!
+//! Each is keyed by where it ends, so the first row after an offset is the extent that covers it.
+
+use std::{collections::BTreeSet, ops::Range};
+
+use tierline_proto::limits::BLOCK_BYTES;
+use tierline_proto::{Attr, Extent, Ino, Layout};
+
+use super::Namespace;
+use crate::Result;
+use crate::key::{Key, Part};
+
+impl Namespace<'_> {
+    fn extent_key(&self, ino: Ino, extent: &Extent) -> Key {
+        self.key(ino, Part::Extents).number(extent.end())
+    }
+
+    /// The first `limit` extents that overlap `range`, whole.
+    pub(super) fn extents(
+        &self,
+        file: &Attr,
+        range: Range<u64>,
+        limit: usize,
+    ) -> Result<Vec<Extent>> {
+        let end = range.end.min(file.size);
+        if range.start >= end || file.allocated == 0 {
+            return Ok(Vec::new());
+        }
+        let ending_in = |ends, limit| {
+            self.txn.scan::<Extent>(self.key(file.ino, Part::Extents).numbered(ends), limit)
+        };
+        let mut rows = ending_in(range.start + 1..end + 1, limit)?;
+        if rows.len() < limit && end < file.size {
+            let next = ending_in(end + 1..end + u64::from(BLOCK_BYTES), 1)?;
+            rows.extend(next.into_iter().filter(|(_, extent)| extent.offset < end));
+        }
+        Ok(rows.into_iter().map(|(_, extent)| extent).collect())
+    }
+
+    /// The last `limit` extents that end after `offset`, last first.
+    pub(super) fn last_extents(&self, ino: Ino, offset: u64, limit: usize) -> Result<Vec<Extent>> {
+        let keys = self.key(ino, Part::Extents).numbered(offset + 1..u64::MAX);
+        Ok(self.txn.scan_back(keys, limit)?.into_iter().map(|(_, extent)| extent).collect())
+    }
+
+    /// Takes `range` out of some of the file's extents, keeping what lies on either side.
+    pub(super) fn cut(
+        &mut self,
+        file: &mut Attr,
+        extents: &[Extent],
+        range: Range<u64>,
+    ) -> Result<()> {
+        for extent in extents {
+            let Some(gone) = extent.clip(range.clone()) else { continue };
+            self.txn.delete(self.extent_key(file.ino, extent));
+            let sides = [extent.clip(0..range.start), extent.clip(range.end..u64::MAX)];
+            for side in sides.iter().flatten() {
+                self.txn.put(self.extent_key(file.ino, side), side)?;
+            }
+            self.release(gone.block, gone.len)?;
+            file.allocated = file.allocated.saturating_sub(gone.len.into());
+        }
+        Ok(())
+    }
+
+    /// Maps an extent over a hole.
+    pub(super) fn fill(&mut self, file: &mut Attr, extent: &Extent) -> Result<()> {
+        self.retain(extent)?;
+        file.allocated += u64::from(extent.len);
+        file.size = file.size.max(extent.end());
+        self.txn.put(self.extent_key(file.ino, extent), extent)
+    }
+
+    /// A page of at most `limit` extents, and where its cover ends.
+    pub(super) fn page(
+        &self,
+        file: &Attr,
+        range: Range<u64>,
+        limit: usize,
+    ) -> Result<(Vec<Extent>, u64)> {
+        let mut extents = self.extents(file, range.clone(), limit + 1)?;
+        let end = extents.get(limit).map_or(range.end, |first_left_out| first_left_out.offset);
+        extents.truncate(limit);
+        Ok((extents, end))
+    }
+
+    pub(super) fn layout(
+        &self,
+        file: &Attr,
+        extents: Vec<Extent>,
+        covers: Range<u64>,
+    ) -> Result<Layout> {
+        let ids: BTreeSet<_> = extents.iter().map(|extent| extent.block).collect();
+        let blocks = ids.into_iter().map(|id| self.block_info(id)).collect::<Result<_>>()?;
+        Ok(Layout { data_version: file.data_version, covers, extents, blocks })
+    }
+}

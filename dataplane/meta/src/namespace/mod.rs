@@ -1,0 +1,118 @@
+//! One volume's files, as seen and changed within one transaction. Knows no lease and no session.
+
+mod blocks;
+mod data;
+mod directory;
+mod extent_map;
+mod inode;
+pub mod locks;
+mod query;
+mod rename;
+mod sweep;
+mod xattr;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tierline_proto::{Attr, BlockId, Change, Changed, Ino, MetaError, NodeId, Timestamp, VolumeId};
+
+use self::blocks::Block;
+use crate::{Result, database::Txn, key::Key};
+
+/// What the inodes that have a name add up to.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub used: u64,
+    pub inodes: u64,
+}
+
+impl Usage {
+    pub fn load(txn: &Txn, volume: VolumeId) -> Result<Self> {
+        Ok(txn.get(&Key::usage(volume))?.unwrap_or_default())
+    }
+
+    fn of(attr: &Attr) -> Self {
+        if attr.nlink > 0 { Self { used: attr.allocated, inodes: 1 } } else { Self::default() }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.used = self.used.saturating_add(other.used);
+        self.inodes += other.inodes;
+    }
+}
+
+/// What the rest of the server must hear of, once the transaction is committed.
+#[derive(Default)]
+pub struct Effects {
+    pub changed: Changed,
+    /// The inodes whose leases are now wrong.
+    pub touched: Vec<Ino>,
+    pub freed: Vec<BlockId>,
+    /// An inode has lost its last name.
+    pub orphaned: bool,
+    /// Only a part of a long change was made. Applying it again goes on from there.
+    pub unfinished: bool,
+}
+
+pub struct Namespace<'a> {
+    txn: Txn<'a>,
+    volume: VolumeId,
+    now: Timestamp,
+    /// The blocks whose counts have moved, written once at the end.
+    blocks: BTreeMap<BlockId, Block>,
+    charged: Usage,
+    refunded: Usage,
+    /// Bytes that must fit in the quota, though they are not charged.
+    room_wanted: u64,
+    effects: Effects,
+}
+
+impl<'a> Namespace<'a> {
+    pub fn new(txn: Txn<'a>, volume: VolumeId, now: Timestamp) -> Self {
+        let (blocks, charged, refunded, effects) = Default::default();
+        Self { txn, volume, now, blocks, charged, refunded, room_wanted: 0, effects }
+    }
+
+    pub fn apply(&mut self, asker: NodeId, change: &Change) -> Result<()> {
+        match change {
+            Change::Create { parent, name, node } => self.create(*parent, name.as_ref(), node),
+            Change::Link { ino, to } => self.link(*ino, to),
+            Change::Unlink(place) => self.remove(place, false),
+            Change::RemoveDir(place) => self.remove(place, true),
+            Change::Rename { from, to, mode } => self.rename(from, to, *mode),
+            Change::SetAttr { ino, set } => self.set_attr(*ino, set),
+            Change::SetXattr { ino, name, value, mode } => {
+                self.set_xattr(*ino, name, value.as_deref(), *mode)
+            }
+            Change::Commit(commit) => self.commit(commit),
+            Change::Discard { blocks } => self.discard(blocks),
+            Change::Allocate { ino, range, punch, keep_size } => {
+                self.allocate(*ino, range.clone(), *punch, *keep_size)
+            }
+            Change::CopyRange { from, from_offset, to, to_offset, len } => {
+                self.copy_range((*from, *from_offset), (*to, *to_offset), *len)
+            }
+            Change::Lock { ino, lock } => self.lock(asker, *ino, lock),
+            Change::Unlock { ino, lock } => self.unlock(asker, *ino, lock),
+        }
+    }
+
+    /// Settles the blocks and the quota, and hands the transaction back to be committed.
+    pub fn finish(mut self, capacity: u64) -> Result<(Txn<'a>, Effects)> {
+        let before = Usage::load(&self.txn, self.volume)?;
+        let mut after = before;
+        after.add(self.charged);
+        after.used = after.used.saturating_sub(self.refunded.used);
+        after.inodes = after.inodes.saturating_sub(self.refunded.inodes);
+        let needed = after.used.saturating_add(self.room_wanted);
+        if needed > before.used && needed > capacity {
+            return Err(MetaError::NoSpace);
+        }
+        if after != before {
+            self.txn.put(Key::usage(self.volume), &after)?;
+        }
+        self.settle_blocks()?;
+        self.effects.changed.used = after.used;
+        Ok((self.txn, self.effects))
+    }
+}

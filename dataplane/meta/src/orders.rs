@@ -1,0 +1,40 @@
+//! Each node's stored queue of things to delete.
+
+use serde::{Deserialize, Serialize};
+use tierline_proto::{BlockId, NodeId, Orders, VolumeId, limits::EXTENTS_PER_COMMIT};
+
+use crate::Result;
+use crate::database::Txn;
+use crate::key::{Key, Table};
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    DropBlock(BlockId),
+    DropVolume(VolumeId),
+}
+
+pub fn give(txn: &mut Txn, nodes: impl IntoIterator<Item = NodeId>, order: &Order) -> Result<()> {
+    let serial = txn.take_serial()?;
+    nodes.into_iter().try_for_each(|node| txn.put(queue(node).number(serial), order))
+}
+
+/// Forgets the orders through `obeyed`, and returns the next page of those below `unsynced`.
+pub fn advance(txn: &mut Txn, node: NodeId, obeyed: u64, unsynced: u64) -> Result<Orders> {
+    for (key, ()) in txn.scan(queue(node).numbered(0..obeyed + 1), EXTENTS_PER_COMMIT)? {
+        txn.delete(key);
+    }
+    let mut orders = Orders { through: obeyed, ..Orders::default() };
+    let waiting = queue(node).numbered(obeyed + 1..unsynced);
+    for (mut key, order) in txn.scan(waiting, EXTENTS_PER_COMMIT)? {
+        orders.through = key.pop_number()?;
+        match order {
+            Order::DropBlock(block) => orders.drop_blocks.push(block),
+            Order::DropVolume(volume) => orders.drop_volumes.push(volume),
+        }
+    }
+    Ok(orders)
+}
+
+fn queue(node: NodeId) -> Key {
+    Key::of_node(Table::Orders, node)
+}

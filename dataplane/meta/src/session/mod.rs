@@ -1,0 +1,196 @@
+//! The nodes: who has ever joined, whose session is alive, and who is up.
+
+mod membership;
+mod mounts;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tierline_proto::limits::{LEASE_TERM, PLANNED_STOP_TIMEOUT, SESSION_TIMEOUT};
+use tierline_proto::{Join, MetaError, NodeId, NodeName, NodeReport, Ticket};
+
+pub use self::membership::Roster;
+use self::mounts::Mounts;
+use crate::database::Txn;
+use crate::key::{Key, Table};
+use crate::{Result, invalid, namespace::locks, replies::Retention};
+
+/// With the next two, keeps the membership within a frame.
+const MAX_NODES: usize = 4096;
+const MAX_TIERS_PER_NODE: usize = 32;
+const MAX_ZONE_BYTES: usize = 253;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Session {
+    Active,
+    /// Its agent stopped as planned.
+    Left,
+    Ended,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Record {
+    name: NodeName,
+    zone: Option<String>,
+    address: SocketAddr,
+    /// Stored only when its tiers change.
+    report: NodeReport,
+    session: Session,
+}
+
+/// What belongs to one ticket.
+#[derive(Default)]
+pub struct Agent {
+    nonce: u64,
+    /// The last order that it was sent.
+    pub ordered: u64,
+    pub retention: Retention,
+}
+
+pub struct Node {
+    id: NodeId,
+    record: Record,
+    /// Or when the server started.
+    heard: Instant,
+    pub agent: Option<Agent>,
+    pub mounts: Mounts,
+}
+
+impl Node {
+    /// Commits `txn` along with the record.
+    fn save(&mut self, mut txn: Txn, record: Record) -> Result<()> {
+        txn.put(Key::of_node(Table::Nodes, self.id), &record)?;
+        txn.commit()?;
+        self.record = record;
+        Ok(())
+    }
+
+    pub fn take_report(&mut self, txn: Txn, report: &NodeReport) -> Result<()> {
+        validate(report)?;
+        let tiers = |report: &NodeReport| -> Vec<_> {
+            report.tiers.iter().map(|tier| (tier.name.clone(), tier.medium)).collect()
+        };
+        if tiers(report) != tiers(&self.record.report) {
+            return self.save(txn, Record { report: report.clone(), ..self.record.clone() });
+        }
+        self.record.report.clone_from(report);
+        Ok(())
+    }
+
+    pub fn leave(&mut self, txn: Txn) -> Result<()> {
+        self.save(txn, Record { session: Session::Left, ..self.record.clone() })?;
+        self.agent = None;
+        Ok(())
+    }
+
+    pub fn end_session(&mut self, mut txn: Txn) -> Result<NodeId> {
+        locks::release_node(&mut txn, self.id)?;
+        self.save(txn, Record { session: Session::Ended, ..self.record.clone() })?;
+        (self.agent, self.mounts) = Default::default();
+        tracing::warn!(node = %self.record.name, "a silent node has lost its session and its locks");
+        Ok(self.id)
+    }
+
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        match self.record.session {
+            Session::Active => now >= self.heard + SESSION_TIMEOUT,
+            Session::Left => now >= self.heard + PLANNED_STOP_TIMEOUT,
+            Session::Ended => false,
+        }
+    }
+}
+
+pub struct Nodes {
+    nodes: BTreeMap<NodeId, Node>,
+    /// When the leases from the server's last run have all lapsed.
+    old_leases_lapse: Instant,
+}
+
+impl Nodes {
+    pub fn load(txn: &Txn, now: Instant) -> Result<Self> {
+        let mut nodes = BTreeMap::new();
+        for (mut key, record) in txn.scan::<Record>(Key::table(Table::Nodes).all(), MAX_NODES)? {
+            let id = NodeId(key.pop_number()? as u32);
+            let ended = record.session == Session::Ended;
+            let mounts = if ended { Mounts::default() } else { Mounts::unknown() };
+            nodes.insert(id, Node { id, record, heard: now, agent: None, mounts });
+        }
+        Ok(Self { nodes, old_leases_lapse: now + LEASE_TERM })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.nodes.iter().map(|(id, node)| (*id, node))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Node> {
+        self.nodes.values_mut()
+    }
+
+    pub fn get(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(&id)
+    }
+
+    /// Checks a ticket, and notes that its node is alive.
+    pub fn hear(&mut self, ticket: Ticket, now: Instant) -> Result<&mut Node> {
+        let node = self.nodes.get_mut(&ticket.node).ok_or(MetaError::Rejoin)?;
+        if node.agent.as_ref().is_none_or(|agent| agent.nonce != ticket.nonce) {
+            return Err(MetaError::Rejoin);
+        }
+        node.heard = now;
+        Ok(node)
+    }
+
+    /// Returns the new ticket, and whether a session was there to resume.
+    pub fn join(
+        &mut self,
+        mut txn: Txn,
+        join: &Join,
+        address: SocketAddr,
+        now: Instant,
+    ) -> Result<(Ticket, bool)> {
+        validate(&join.report)?;
+        if join.zone.as_ref().is_some_and(|zone| zone.len() > MAX_ZONE_BYTES) {
+            return Err(invalid(format!("a zone's name may have at most {MAX_ZONE_BYTES} bytes")));
+        }
+        let known = self.nodes.values().find(|node| node.record.name == join.name);
+        let resumed = known.is_some_and(|node| node.record.session != Session::Ended);
+        let id = match known {
+            Some(node) => node.id,
+            None if self.nodes.len() < MAX_NODES => {
+                NodeId(self.nodes.last_key_value().map_or(1, |(last, _)| last.0 + 1))
+            }
+            None => return Err(invalid(format!("{MAX_NODES} nodes have joined; reuse a name"))),
+        };
+        let nonce = getrandom::u64().map_err(|error| MetaError::Store(error.to_string()))?;
+        let Join { name, zone, report, .. } = join.clone();
+        let record = Record { name, zone, address, report, session: Session::Active };
+        txn.put(Key::of_node(Table::Nodes, id), &record)?;
+        txn.commit()?;
+        tracing::info!(node = %join.name, %address, resumed, "a node has joined");
+        let mounts = self.nodes.remove(&id).map(|node| node.mounts).unwrap_or_default();
+        let agent = Some(Agent { nonce, ..Agent::default() });
+        self.nodes.insert(id, Node { id, record, heard: now, agent, mounts });
+        Ok((Ticket { node: id, nonce }, resumed))
+    }
+
+    /// Until when some node may still trust a lease that the server's last run gave it.
+    pub fn old_leases_until(&self, now: Instant) -> Option<Instant> {
+        let awaited = |node: &Node| node.record.session == Session::Active && node.agent.is_none();
+        (now < self.old_leases_lapse && self.nodes.values().any(awaited))
+            .then_some(self.old_leases_lapse)
+    }
+
+    /// Time in which the server could not listen is not held against any node.
+    pub fn excuse(&mut self, pause: Duration, now: Instant) {
+        self.iter_mut().for_each(|node| node.heard = now.min(node.heard + pause));
+    }
+}
+
+fn validate(report: &NodeReport) -> Result<()> {
+    if report.tiers.len() > MAX_TIERS_PER_NODE {
+        return Err(invalid(format!("a node may have at most {MAX_TIERS_PER_NODE} tiers")));
+    }
+    Ok(())
+}
