@@ -131,20 +131,14 @@ fn s24_one_dead_port_leaves_the_other_in_use() {
 
 #[test]
 #[ignore = "needs the verbs guest"]
-fn ports_that_connect_but_lose_large_packets_fail_the_test_transfer() {
+fn ports_that_connect_but_pass_no_packets_fail_the_test_transfer() {
+    // Nothing joins the guest's two rails.
     let (holder, reader) = (Node::with(on_ports(&["rxe0"]), 2), Node::with(on_ports(&["rxe1"]), 2));
-    let held = holder.hold(0, 0..MIB);
-    // Packets between the two devices cross the loopback link, which stands in for a switch.
-    run("ip link set lo mtu 1500");
-    let fetched = reader.network.fetch(holder.address(), crate::harness::block(0), 0..MIB);
-    run("ip link set lo mtu 65536");
-    crate::harness::assert_part_of(&fetched.unwrap(), &held, 0..MIB);
+    reader.read_back(holder.address(), 0, &holder.hold(0, 0..MIB));
     assert_eq!(reader.traffic(Off).received_bytes, MIB.into());
     assert_eq!(holder.calls(), 1, "the block was first tried over RDMA");
-
-    let reader = Node::with(on_ports(&["rxe1"]), 2);
-    reader.read_back(holder.address(), 0, &held);
-    assert_eq!(reader.traffic(Required).received_bytes, MIB.into());
+    let problems = reader.network.report().peer_problems;
+    assert!(matches!(&problems[..], [only] if only.contains("retry counter")), "{problems:?}");
 }
 
 #[test]

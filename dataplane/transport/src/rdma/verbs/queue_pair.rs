@@ -19,9 +19,10 @@ use crate::wire::{Endpoint, LinkLayer, PortAddress};
 
 /// A whole block can be in flight on one queue pair.
 const DEPTH: usize = BLOCK_BYTES as usize / STRIPE_BYTES;
-/// 4.096 us x 2^16 is 0.27 s for each of eight tries.
+/// 4.096 us x 2^16 is 0.27 s for each try.
 const ACK_TIMEOUT: u8 = 16;
-const RETRIES: u8 = 7;
+/// The most that is finite everywhere: Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
 /// Lets RoCE v2 cross routers.
 const HOP_LIMIT: u8 = 64;
 const PACKET_NUMBER_MASK: u32 = (1 << 24) - 1;
