@@ -193,8 +193,11 @@ impl Drafts {
 
     fn seal(&mut self, position: usize) -> Result<Unsent> {
         let Open { id, block, span, .. } = self.open.remove(position);
-        let kept = block.seal(span.clone())?;
-        Ok(Unsent { sealed: Sealed { id, span, kept }, holders: Vec::new() })
+        match block.seal(span.clone()) {
+            Ok(kept) => Ok(Unsent { sealed: Sealed { id, span, kept }, holders: Vec::new() }),
+            // The store still has the bytes, and the next try must find them.
+            Err(error) => self.resume(id, span, None).and(Err(error.into())),
+        }
     }
 
     fn send_unsent(&mut self, spec: &VolumeSpec) -> Result<()> {
