@@ -1,0 +1,130 @@
+//! What this crate says to /dev/fuse behind fuser's back.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::ioctl::opcode;
+
+use crate::node::Node;
+
+const OUT_HEADER_BYTES: usize = 16;
+const NOTIFY_INVAL_INODE: i32 = 2;
+const NOTIFY_RESEND: i32 = 7;
+
+const IOC_MAGIC: u8 = 229;
+const IOC_CLONE: u32 = opcode::read::<u32>(IOC_MAGIC, 0);
+const IOC_BACKING_CLOSE: u32 = opcode::write::<u32>(IOC_MAGIC, 2);
+
+/// The descriptor that this agent reads requests from and answers on.
+pub struct Device {
+    fd: OwnedFd,
+    resends: bool,
+}
+
+impl Device {
+    /// Asks for the requests that an earlier agent left unanswered. A kernel that cannot resend is
+    /// served through a clone, whose requests fail when the agent dies rather than wait for ever.
+    pub fn resume(shared: BorrowedFd<'_>) -> io::Result<Self> {
+        match send(shared, 0, NOTIFY_RESEND, &[]) {
+            Ok(()) => Ok(Self { fd: shared.try_clone_to_owned()?, resends: true }),
+            Err(Errno::INVAL) => Self::clone_of(shared),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn clone_of(shared: BorrowedFd<'_>) -> io::Result<Self> {
+        let fd = OwnedFd::from(File::options().read(true).write(true).open("/dev/fuse")?);
+        ioctl_with_number(fd.as_fd(), IOC_CLONE, shared.as_raw_fd().cast_unsigned())?;
+        Ok(Self { fd, resends: false })
+    }
+
+    /// Whether the next agent will get the requests that this one does not answer.
+    pub fn resends(&self) -> bool {
+        self.resends
+    }
+
+    /// Whether the mount is gone, or its connection was aborted.
+    fn has_ended(&self) -> bool {
+        let mut watched = [PollFd::new(&self.fd, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    pub fn reply(&self, unique: u64, body: &[u8]) -> io::Result<()> {
+        Ok(send(self.fd.as_fd(), unique, 0, body)?)
+    }
+
+    /// Never blocks.
+    pub fn drop_attributes(&self, node: Node) {
+        self.invalidate(node, -1);
+    }
+
+    /// Drops the attributes too. Waits for the reads in flight.
+    pub fn drop_data(&self, node: Node) {
+        self.invalidate(node, 0);
+    }
+
+    fn invalidate(&self, node: Node, from: i64) {
+        let body = [node.0.to_ne_bytes(), from.to_ne_bytes(), 0i64.to_ne_bytes()];
+        match send(self.fd.as_fd(), 0, NOTIFY_INVAL_INODE, body.as_flattened()) {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(_) if self.has_ended() => {}
+            Err(error) => tracing::warn!(%error, ?node, "cannot invalidate the kernel's cache"),
+        }
+    }
+
+    /// Registers a file for passthrough. It stays in memory until the id is closed, by whichever
+    /// agent.
+    pub fn open_backing(&self, file: &File) -> io::Result<u32> {
+        fuser::BackingId::create_raw(&self.fd, file)
+    }
+
+    pub fn close_backing(&self, id: u32) -> io::Result<()> {
+        ioctl_with_number(self.fd.as_fd(), IOC_BACKING_CLOSE, id)
+    }
+}
+
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// The descriptor number that a fuser session reads and writes.
+pub struct SessionSlot {
+    number: RawFd,
+    /// Shares in the descriptor's ownership, so that the number is not reused.
+    _owner: fuser::Notifier,
+}
+
+impl SessionSlot {
+    pub fn of<F: fuser::Filesystem>(session: &fuser::Session<F>) -> Self {
+        Self { number: session.as_fd().as_raw_fd(), _owner: session.notifier() }
+    }
+
+    /// Makes the session use `file` from now on.
+    pub fn point_at(&self, file: impl AsFd) -> io::Result<()> {
+        // SAFETY: both descriptors are open, and `number` stays open, with the same owner.
+        match unsafe { libc::dup3(file.as_fd().as_raw_fd(), self.number, libc::O_CLOEXEC) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Writes a reply or, with `unique` 0, the notification `code`.
+fn send(device: BorrowedFd<'_>, unique: u64, code: i32, body: &[u8]) -> Result<(), Errno> {
+    let len = u32::try_from(OUT_HEADER_BYTES + body.len()).map_err(|_| Errno::TOOBIG)?;
+    let (len, code, unique) = (len.to_ne_bytes(), code.to_ne_bytes(), unique.to_ne_bytes());
+    rustix::io::writev(device, &[&len[..], &code, &unique, body].map(IoSlice::new)).map(drop)
+}
+
+fn ioctl_with_number(device: BorrowedFd<'_>, request: u32, number: u32) -> io::Result<()> {
+    // SAFETY: each request that is passed here reads one u32, and `number` outlives the call.
+    match unsafe { libc::ioctl(device.as_raw_fd(), request as libc::Ioctl, &raw const number) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}

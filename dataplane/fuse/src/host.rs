@@ -1,0 +1,124 @@
+//! The mounts that one agent serves.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use parking_lot::Mutex;
+use tierline_keeper::{Connection, MountHost, MountId};
+use tierline_node::Agent;
+use tierline_proto::{NodeReport, VolumeInfo, VolumeSpec};
+
+use crate::device::{Device, SessionSlot};
+use crate::filesystem::Front;
+use crate::init::Init;
+use crate::journals;
+use crate::mount::{Mount, StartError};
+
+/// How long a stopping agent waits for the requests that it has begun.
+const DRAIN_WAIT: Duration = Duration::from_secs(5);
+
+/// Serves FUSE connections from an agent's volumes.
+pub struct Host {
+    agent: Agent,
+    served: Mutex<HashMap<MountId, Served>>,
+}
+
+struct Served {
+    mount: Arc<Mount>,
+    slot: SessionSlot,
+}
+
+impl Host {
+    pub fn new(agent: Agent) -> Self {
+        Self { agent, served: Mutex::default() }
+    }
+
+    /// The first step of a planned stop: finishes the requests in hand, and leaves later ones to
+    /// the next agent. The mounts stay. The process must exit afterwards.
+    pub fn hand_over(&self) -> io::Result<()> {
+        let served = self.served.lock();
+        for Served { mount, .. } in served.values() {
+            mount.crew.stop(mount.device.resends());
+        }
+        let deadline = Instant::now() + DRAIN_WAIT;
+        for (id, Served { mount, slot }) in served.iter() {
+            if !mount.crew.wait_until_idle(deadline) {
+                tracing::warn!(mount = %id, "stopping with file calls unanswered");
+            }
+            if mount.device.resends() {
+                // What the stopping agent fails must not reach a program: the next one repeats it.
+                slot.point_at(File::options().read(true).write(true).open("/dev/null")?)?;
+            } else {
+                mount.waiters.interrupt_all();
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&self, connection: &Connection) -> Result<Served, StartError> {
+        let init = Init::settle(connection)?;
+        let device = Device::resume(connection.device.as_fd())?;
+        journals::remove_stale(self.agent.run_dir(), &connection.record);
+        let mount = Arc::new(Mount::resume(&self.agent, connection, &init, device)?);
+        match run(&mount, &init) {
+            Ok(slot) => Ok(Served { mount, slot }),
+            Err(error) => {
+                self.agent.detach(&mount.volume)?;
+                Err(error.into())
+            }
+        }
+    }
+}
+
+fn run(mount: &Arc<Mount>, init: &Init) -> io::Result<SessionSlot> {
+    let session = init.session(Front(Arc::clone(mount)))?;
+    let slot = SessionSlot::of(&session);
+    slot.point_at(&*mount.device)?;
+    thread::Builder::new().name("fuse-session".into()).spawn(move || {
+        if let Err(error) = session.run() {
+            tracing::error!(%error, "a mount is no longer served");
+        }
+    })?;
+    Ok(slot)
+}
+
+impl MountHost for Host {
+    fn serve(&self, connection: Arc<Connection>) -> Result<(), String> {
+        let record = &connection.record;
+        if !self.served.lock().contains_key(&record.id) {
+            let served = self.start(&connection).map_err(|error| error.to_string())?;
+            self.served.lock().insert(record.id, served);
+            tracing::info!(volume = %record.volume, mountpoint = ?record.mountpoint, "serving");
+        }
+        Ok(())
+    }
+
+    fn retire(&self, id: MountId) -> Result<(), String> {
+        let Some(Served { mount, .. }) = self.served.lock().remove(&id) else { return Ok(()) };
+        mount.crew.dismiss();
+        mount.waiters.interrupt_all();
+        if !mount.crew.wait_until_idle(Instant::now() + DRAIN_WAIT) {
+            tracing::warn!(mount = %id, "flushing an unmounted volume with file calls unfinished");
+        }
+        let detached = self.agent.detach(&mount.volume);
+        journals::remove(self.agent.run_dir(), id);
+        detached.map_err(|error| format!("cannot flush the volume: {error}"))
+    }
+
+    fn report(&self) -> NodeReport {
+        self.agent.report()
+    }
+
+    fn volume(&self, name: &str, create: Option<VolumeSpec>) -> Result<VolumeInfo, String> {
+        let meta = self.agent.meta();
+        match (meta.find_volume(name).map_err(|error| error.to_string())?, create) {
+            (Some(volume), _) => Ok(volume),
+            (None, Some(spec)) => meta.create_volume(&spec).map_err(|error| error.to_string()),
+            (None, None) => Err(format!("there is no volume {name:?}; make it with --create SIZE")),
+        }
+    }
+}

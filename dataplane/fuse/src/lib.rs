@@ -1,0 +1,38 @@
+//! The kernel's FUSE protocol, translated to calls on the agent.
+//!
+//! Read [`Host`] first: it serves the connections that keepers hand to an agent. [`read_status`]
+//! is the other side, for any process that can see a mount.
+//!
+//! Invariants:
+//! - A mount outlives its agent. Whatever the kernel remembers of a reply is in the connection's
+//!   notes or in the mount's journal before that reply is sent, and any request may come twice.
+//! - The kernel caches no name and no absence, so none ever has to be invalidated there.
+//! - All handles of one node id agree on passthrough and on its backing id.
+//! - No table is locked across a call on the agent, which may block for as long as the meta server
+//!   is away.
+//!
+//! This crate mounts nothing, and knows nothing of blocks, tiers or other nodes.
+
+mod attr;
+mod cache;
+mod crew;
+mod data;
+mod device;
+mod failure;
+mod filesystem;
+mod handles;
+mod host;
+mod init;
+mod journals;
+mod listing;
+mod locks;
+mod mount;
+mod namespace;
+mod node;
+mod open;
+mod status;
+mod table;
+mod xattr;
+
+pub use host::Host;
+pub use status::{StatusError, read_status};

@@ -1,0 +1,84 @@
+//! Calls on names and attributes.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use fuser::{Owner, RenameFlags};
+use tierline_proto::{FileKind, Ino, Name, NewNode, Place, RenameMode, RequestId, SetAttr};
+
+use crate::attr::{Entry, permissions_of, without_privileges};
+use crate::failure::{Failure, Result};
+use crate::mount::Mount;
+use crate::node::Node;
+use crate::open::Open;
+use crate::table::Handle;
+
+pub fn place(parent: fuser::INodeNo, name: &OsStr) -> Result<Place> {
+    Ok(Place { parent: Node::from(parent).ino(), name: Name::new(name.as_bytes())? })
+}
+
+/// The kernel has applied the umask.
+pub fn new_node(kind: FileKind, mode: u32, Owner { uid, gid }: Owner) -> NewNode {
+    NewNode { kind, mode: permissions_of(mode), uid, gid, rdev: 0, target: Vec::new() }
+}
+
+impl Mount {
+    pub fn look_up(&self, at: &Place) -> Result<Entry> {
+        Ok(self.entry(self.volume.lookup(at.parent, &at.name)?))
+    }
+
+    pub fn attr(&self, node: Node) -> Result<Entry> {
+        Ok(self.entry_at(node, self.volume.attr(node.ino())?))
+    }
+
+    pub fn set_attr(&self, id: RequestId, node: Node, set: SetAttr, kill: bool) -> Result<Entry> {
+        let mut set = set;
+        // An empty change is all that the kernel says before fallocate or copy_file_range on a
+        // set-id file.
+        if set.mode.is_none() && (kill || set == SetAttr::default()) {
+            let attr = self.volume.attr(node.ino())?.attr;
+            set.mode = without_privileges(attr.mode).filter(|_| attr.kind != FileKind::Directory);
+        }
+        Ok(self.entry_at(node, self.volume.set_attr(id, node.ino(), set)?))
+    }
+
+    pub fn make(&self, id: RequestId, at: Place, node: NewNode) -> Result<Entry> {
+        Ok(self.entry(self.volume.create(id, at.parent, Some(at.name), node)?))
+    }
+
+    /// Makes a file and opens it. Without a name it starts unlinked.
+    pub fn create(
+        &self,
+        id: RequestId,
+        (parent, name): (Ino, Option<Name>),
+        node: NewNode,
+        flags: i32,
+    ) -> Result<(Entry, Handle)> {
+        let found = match self.volume.create(id, parent, name, node) {
+            // Another node was first. This makes the kernel look again, and open that file with
+            // the usual checks.
+            Err(error) if error.errno() == libc::EEXIST && flags & libc::O_EXCL == 0 => {
+                return Err(Failure(libc::ESTALE));
+            }
+            created => created?,
+        };
+        let node = Node::first(found.attr.ino);
+        let handle = self.open(&Open { fh: id.serial, node, pid: 0, flags })?;
+        Ok((self.entry_at(node, found), handle))
+    }
+
+    pub fn link(&self, id: RequestId, node: Node, at: Place) -> Result<Entry> {
+        Ok(self.entry_at(node, self.volume.link(id, node.ino(), at.parent, at.name)?))
+    }
+
+    pub fn rename(&self, id: RequestId, from: Place, to: Place, flags: RenameFlags) -> Result<()> {
+        let mode = match flags {
+            RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
+            RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
+            _ if flags.is_empty() => RenameMode::Replace,
+            _ => return Err(Failure(libc::EINVAL)),
+        };
+        self.volume.rename(id, from, to, mode)?;
+        Ok(())
+    }
+}

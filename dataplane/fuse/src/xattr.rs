@@ -1,0 +1,54 @@
+//! Extended attributes.
+
+use tierline_proto::{Ino, RequestId, XattrMode};
+
+use crate::failure::{Failure, Result};
+use crate::mount::Mount;
+use crate::status;
+
+/// The kernel checks no permission for these, POSIX ACLs among them, and nothing would enforce them.
+const SYSTEM: &[u8] = b"system.";
+/// The kernel leaves it to the file system to hide these from other users than root.
+const TRUSTED: &[u8] = b"trusted.";
+const STORED: [&[u8]; 3] = [b"user.", b"security.", TRUSTED];
+
+impl Mount {
+    pub fn xattr(&self, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
+        if let Some(first) = name.strip_prefix(SYSTEM).and_then(status::page_named) {
+            return status::encode_page(self.volume.status()?, first);
+        }
+        check_stored(name)?;
+        Ok(self.volume.xattr(ino, name)?)
+    }
+
+    /// Each name ends in NUL.
+    pub fn xattr_names(&self, ino: Ino, for_root: bool) -> Result<Vec<u8>> {
+        let mut names = self.volume.xattr_names(ino)?;
+        names.retain(|name| for_root || !name.starts_with(TRUSTED));
+        Ok(names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect())
+    }
+
+    /// Without a value, removes the attribute.
+    pub fn set_xattr(
+        &self,
+        id: RequestId,
+        ino: Ino,
+        (name, value): (&[u8], Option<&[u8]>),
+        flags: i32,
+    ) -> Result<()> {
+        check_stored(name)?;
+        let mode = match flags {
+            0 => XattrMode::Either,
+            libc::XATTR_CREATE => XattrMode::Create,
+            libc::XATTR_REPLACE => XattrMode::Replace,
+            _ => return Err(Failure(libc::EINVAL)),
+        };
+        self.volume.set_xattr(id, ino, name.to_vec(), value.map(<[u8]>::to_vec), mode)?;
+        Ok(())
+    }
+}
+
+fn check_stored(name: &[u8]) -> Result<()> {
+    let stored = STORED.iter().any(|prefix| name.starts_with(prefix));
+    if stored { Ok(()) } else { Err(Failure(libc::EOPNOTSUPP)) }
+}
