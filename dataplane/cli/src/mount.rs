@@ -1,0 +1,60 @@
+//! `tierline mount`
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use tierline_keeper::{Keeper, ask_volume};
+use tierline_proto::{ByteSize, VolumeSpec};
+
+use crate::options::positive_size;
+use crate::process::say;
+use crate::signals::Stop;
+use crate::up::mountpoints;
+
+pub const MOUNT_DEADLINE: Duration = Duration::from_secs(60);
+/// Includes the commit of what open files have written.
+pub const UNMOUNT_DEADLINE: Duration = Duration::from_secs(40);
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Mount a volume through this node's agent, and hold the mount while the agent restarts
+///
+/// Stays in the foreground, and unmounts on SIGINT or SIGTERM.
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  tierline mount /data --state /var/lib/tierline/agent --volume training --create 1Ti")]
+pub struct Args {
+    /// Created if missing
+    mountpoint: PathBuf,
+    /// The agent's state folder
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The volume's name
+    #[arg(long, value_name = "NAME")]
+    volume: String,
+    /// Create the volume with this quota, if there is none of that name
+    #[arg(long, value_name = "SIZE", value_parser = positive_size)]
+    create: Option<ByteSize>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let stop = Stop::on_signal()?;
+    let mountpoint = mountpoints::resolve(&args.mountpoint)?;
+    let (state, name) = (args.state.clone(), args.volume.clone());
+    let create = args.create.map(|ByteSize(quota)| VolumeSpec::new(&name, quota));
+    let volume = stop.race(move || ask_volume(&state, &name, create))?.transpose()?;
+    let Some(volume) = volume else { return Ok(()) };
+
+    let name = format!("mount {}", mountpoint.as_os_str().as_bytes().escape_ascii());
+    let keeper = Keeper::start(&args.state, &name);
+    keeper.mount(volume.id, &mountpoint, MOUNT_DEADLINE)?;
+    say(format_args!("ready: {}", mountpoint.display()))?;
+    while !stop.comes_within(WATCH_INTERVAL) {
+        if keeper.mounts().is_empty() {
+            tracing::warn!(?mountpoint, "the volume was unmounted");
+            break;
+        }
+    }
+    Ok(keeper.unmount(&mountpoint, UNMOUNT_DEADLINE)?)
+}

@@ -1,0 +1,78 @@
+//! `tierline node`
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tierline_fuse::Host;
+use tierline_keeper::AgentSocket;
+use tierline_node::{Agent, AgentConfig};
+use tierline_proto::limits::DATA_PORT;
+use tierline_proto::{NodeName, TierSpec};
+
+use crate::options::{self, Membership, Rdma};
+use crate::signals::Stop;
+
+/// Run this node's agent, which holds its tiers and serves its mounts
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  tierline node --name gpu1 --state /var/lib/tierline/agent \\
+    --meta 10.0.0.1:7400 --key-file /etc/tierline/key \\
+    --tier name=dram,medium=DRAM,capacity=64Gi \\
+    --tier name=nvme,medium=NVMe,capacity=2Ti,path=/mnt/nvme")]
+pub struct Args {
+    /// Unique in the cluster, and the same at every start
+    #[arg(long)]
+    pub name: NodeName,
+    /// The folder for its socket, its journals and its DRAM tiers; created if missing
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The meta server
+    #[arg(long, value_name = "HOST:PORT", value_parser = options::host_and_port)]
+    meta: String,
+    #[command(flatten)]
+    membership: Membership,
+    /// Where it serves blocks to other agents
+    #[arg(long, value_name = "ADDR:PORT", default_value_t = (Ipv4Addr::UNSPECIFIED, DATA_PORT).into())]
+    listen: SocketAddr,
+    /// The address that other agents use for this one, if not the one it listens on
+    #[arg(long, value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// The failure domain that this node is in
+    #[arg(long)]
+    zone: Option<String>,
+    /// name=NAME,medium=DRAM|NVMe,capacity=SIZE[,path=FOLDER], or the same as JSON; may be repeated
+    #[arg(long = "tier", value_name = "TIER", value_parser = options::tier)]
+    tiers: Vec<TierSpec>,
+    #[command(flatten)]
+    rdma: Rdma,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let stop = Stop::on_signal()?;
+    let state = std::path::absolute(&args.state).context("--state")?;
+    let config = AgentConfig {
+        name: args.name,
+        zone: args.zone.filter(|zone| !zone.is_empty()),
+        state: state.clone(),
+        meta: args.meta,
+        key: args.membership.key()?,
+        cluster: args.membership.cluster_id,
+        listen: args.listen,
+        advertise: args.advertise,
+        tiers: args.tiers,
+        rdma: args.rdma.mode,
+        ports: args.rdma.ports,
+    };
+    let Some(agent) = stop.race(|| Agent::start(config))?.transpose()? else { return Ok(()) };
+    let host = Arc::new(Host::new(agent.clone()));
+    let socket = AgentSocket::listen(&state, Arc::clone(&host) as _)?;
+    tracing::info!("ready");
+
+    stop.wait();
+    drop(socket);
+    let handed_over = host.hand_over();
+    agent.stop().context("cannot write everything back; it stays in the DRAM tiers")?;
+    handed_over.context("cannot leave the mounts to the next agent")
+}

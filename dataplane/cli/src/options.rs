@@ -1,0 +1,103 @@
+//! Arguments that several commands share, and the parsers that refuse bad ones.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use tierline_node::PortChoice;
+use tierline_proto::{ByteSize, ClusterId, ClusterKey, Medium, RdmaMode, TierSpec};
+
+const TIER_FORM: &str = "write a tier as name=NAME,medium=DRAM|NVMe,capacity=SIZE[,path=FOLDER]";
+
+#[derive(clap::Args)]
+pub struct Membership {
+    /// The cluster's shared secret: a file of 16 bytes or more, the same on every node
+    #[arg(long, value_name = "FILE")]
+    key_file: PathBuf,
+    /// Refuse to be part of any other cluster than this one (32 hexadecimal digits)
+    #[arg(long, value_name = "UUID")]
+    pub cluster_id: Option<ClusterId>,
+}
+
+impl Membership {
+    pub fn key(&self) -> Result<ClusterKey> {
+        ClusterKey::load(&self.key_file).context("--key-file")
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Rdma {
+    /// auto uses RDMA where it works and TCP elsewhere; required does not start without it
+    #[arg(long = "rdma", value_name = "auto|required|off", default_value_t)]
+    pub mode: RdmaMode,
+    /// An RDMA port to use; may be repeated [default: all that are active]
+    #[arg(long = "rdma-port", value_name = "DEVICE[:PORT[:GID_INDEX]]")]
+    pub ports: Vec<PortChoice>,
+}
+
+pub fn positive_size(text: &str) -> Result<ByteSize, String> {
+    match text.parse::<ByteSize>().map_err(|error| error.to_string())? {
+        ByteSize(0) => Err("a size must be more than zero; write it like 512Mi or 4G".into()),
+        size => Ok(size),
+    }
+}
+
+pub fn host_and_port(text: &str) -> Result<String, String> {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
+        _ => Err("write it as HOST:PORT, such as 10.0.0.1:7400".into()),
+    }
+}
+
+pub fn tier(text: &str) -> Result<TierSpec, String> {
+    let fields = if text.trim_start().starts_with('{') {
+        serde_json::from_str(text).map_err(|error| error.to_string())?
+    } else {
+        let pairs = text.split(',').map(|pair| pair.split_once('=').ok_or(TIER_FORM));
+        let pairs = pairs.map(|pair| {
+            let (key, value) = pair?;
+            let value = match key.trim() {
+                "medium" => value.parse::<Medium>()?.to_string(),
+                _ => value.into(),
+            };
+            Ok((key.trim().to_owned(), value.into()))
+        });
+        serde_json::Value::Object(pairs.collect::<Result<_, String>>()?)
+    };
+    let tier: TierSpec =
+        serde_json::from_value(fields).map_err(|error| format!("{error}; {TIER_FORM}"))?;
+    match (tier.medium, &tier.path) {
+        _ if tier.capacity == ByteSize(0) => Err("capacity must be more than zero".into()),
+        (Medium::Nvme, None) => Err("an NVMe tier needs a folder; add path=FOLDER".into()),
+        (Medium::Dram, Some(_)) => Err("a DRAM tier has no path; remove it".into()),
+        _ => Ok(tier),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tier_reads_the_same_from_pairs_and_from_json() {
+        let json = r#"{"name":"disk","medium":"NVMe","capacity":1073741824,"path":"/a=b"}"#;
+        let pairs = tier("name=disk,medium=nvme,capacity=1Gi,path=/a=b").unwrap();
+        assert_eq!(tier(json), Ok(pairs));
+    }
+
+    #[test]
+    fn a_bad_tier_is_refused_by_the_name_of_its_fault() {
+        for (text, fault) in [
+            ("name=a,medium=tape,capacity=1Gi", "DRAM or NVMe"),
+            ("name=a,medium=DRAM,capacity=0", "capacity"),
+            ("name=a,medium=DRAM,capacity=lots", "not a size"),
+            ("name=a,medium=DRAM", "capacity"),
+            ("name=a,medium=NVMe,capacity=1Gi", "path="),
+            ("name=a,medium=DRAM,capacity=1Gi,speed=9", "speed"),
+            ("name=../a,medium=DRAM,capacity=1Gi", "tier name"),
+            ("dram", "name=NAME"),
+        ] {
+            let error = tier(text).unwrap_err();
+            assert!(error.contains(fault), "{text}: {error}");
+        }
+    }
+}
