@@ -250,3 +250,37 @@ impl Tiers {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tierline_memory::{Pieces, Pool, View};
+    use tierline_proto::{ByteSize, Medium, SegmentId, TierSpec, VolumeId};
+
+    use super::*;
+    use crate::{StoreConfig, release_memory};
+
+    #[test]
+    fn a_writer_gets_no_further_ahead_than_the_disk_can_follow() {
+        let dir = tempfile::tempdir().unwrap();
+        let (name, path) = ("nvme".parse().unwrap(), Some(dir.path().into()));
+        let nvme = TierSpec { name, medium: Medium::Nvme, capacity: ByteSize(64 << 20), path };
+        let config = StoreConfig { state: dir.path().join("state"), tiers: vec![nvme] };
+        let tiers = Tiers::open(config.clone(), Pool::new(1).unwrap()).unwrap();
+        tiers.backlog.0.lock().speed = Some(f64::from(PIECE_BYTES));
+        let pieces = Pieces::checksummed(0, View::anonymous_copy(b"small").unwrap());
+        let put = |index| {
+            let record = BlockRecord {
+                block: BlockId { volume: VolumeId(1), segment: SegmentId(1), index },
+                state: State::Dirty,
+                span: pieces.range.clone(),
+                checksums: pieces.checksums.clone(),
+                placement: Placement { only: None, durable: true },
+            };
+            tiers.put_replica(record, &pieces).ok().map(|()| tiers.backlog.blocks().len())
+        };
+        let longest = (0..50).map_while(put).max();
+        drop(tiers);
+        release_memory(&config.state).unwrap();
+        assert_eq!(longest, Some(MAX_BACKLOG.as_secs() as usize), "at a block a second");
+    }
+}

@@ -46,7 +46,7 @@ impl Tier {
     pub fn reserve(self: &Arc<Self>, bytes: u64) -> Option<Reservation> {
         let file_system = self.stored(self.files.file_system()).ok()?;
         let mut catalog = self.catalog.lock();
-        if self.free(&catalog, &file_system).0 < bytes.max(1) {
+        if self.free(&catalog, &file_system, 0).0 < bytes.max(1) {
             return None;
         }
         catalog.reserved_bytes += bytes;
@@ -81,9 +81,10 @@ impl Tier {
         if self.is_own_mount { booked.max(measured) } else { booked }
     }
 
-    fn free(&self, catalog: &Catalog, file_system: &StatVfs) -> (u64, Limit) {
-        let coming = catalog.reserved_blocks as u64;
-        if catalog.blocks() + catalog.reserved_blocks >= self.config.max_blocks {
+    /// The room that is left once `begun` more blocks exist.
+    fn free(&self, catalog: &Catalog, file_system: &StatVfs, begun: usize) -> (u64, Limit) {
+        let coming = (catalog.reserved_blocks + begun) as u64;
+        if catalog.blocks() + coming as usize >= self.config.max_blocks {
             return (0, Limit::Blocks);
         }
         if lacks_inodes(file_system.f_files, file_system.f_favail, coming) {
@@ -146,7 +147,8 @@ impl Tier {
         };
         if let Ok(file_system) = self.stored(self.files.file_system()) {
             let catalog = self.catalog.lock();
-            let (free, limit) = self.free(&catalog, &file_system);
+            // A writer begins its block before it asks for room.
+            let (free, limit) = self.free(&catalog, &file_system, 1);
             let written_back = if self.is_disk() { 0 } else { report.dirty };
             report.used = self.used(&catalog, &file_system);
             report.available = (free + catalog.bytes_in(State::Cached) + written_back)
