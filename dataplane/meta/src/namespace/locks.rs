@@ -36,7 +36,7 @@ impl Held {
 
     fn within(&self, bounds: Range<u64>) -> Option<Self> {
         let range = self.lock.range.start.max(bounds.start)..self.lock.range.end.min(bounds.end);
-        (!range.is_empty()).then(|| Self { node: self.node, lock: Lock { range, ..self.lock } })
+        (!range.is_empty()).then_some(Self { node: self.node, lock: Lock { range, ..self.lock } })
     }
 }
 
