@@ -56,7 +56,7 @@ impl Tiers {
     pub fn make_room(&self, tier: &Arc<Tier>, bytes: u64) -> Option<Reservation> {
         let started = Instant::now();
         loop {
-            // Read first: a block that is written back after this is still counted, so none is missed.
+            // Read first, or a block that is written back just after the eviction is missed.
             let can_clean = tier.config.kind == Kind::Dram && tier.dirty_bytes() > 0;
             let room = tier.reserve_by_evicting(bytes, Rank::NEW_WRITE);
             let worth_waiting =

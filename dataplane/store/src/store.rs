@@ -143,7 +143,7 @@ impl Store {
 
     /// Keeps a sealed block, given whole, and mends a damaged copy of it.
     ///
-    /// A replica takes over a cached copy. A cached copy waits for no room, and may be declined with
+    /// A replica takes over a cached copy. A cached copy waits for no room, and may get
     /// [`StoreError::NoRoom`].
     pub fn put(&self, block: BlockId, pieces: &Pieces, role: Role, policy: &Policy) -> Result<()> {
         let record = BlockRecord {
@@ -244,7 +244,7 @@ impl Store {
 
     /// The segment's DRAM file, read-only, if it holds exactly bytes `0..len`, all sealed.
     ///
-    /// The file never changes again. It is not evicted while this descriptor, or a duplicate, lives.
+    /// The file never changes again. It is not evicted while this descriptor or a dup lives.
     pub fn lend(&self, volume: VolumeId, segment: SegmentId, len: u64) -> Result<File, NotLent> {
         for tier in self.tiers.all.iter().filter(|tier| tier.config.kind == Kind::Dram) {
             match tier.lend(Segment { volume, id: segment }, len) {

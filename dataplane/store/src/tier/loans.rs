@@ -100,7 +100,7 @@ impl Tier {
         Ok(())
     }
 
-    /// Evicts a block that `rank` outranks, or all of its file if that was lent. False if none can go.
+    /// Evicts a block that `rank` outranks, or all of its file if lent. False if none can go.
     pub fn evict(self: &Arc<Self>, rank: Rank) -> bool {
         self.try_evict(rank).unwrap_or_else(|error| {
             tracing::warn!(tier = %self.config.name, %error, "cannot evict");

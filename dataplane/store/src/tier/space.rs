@@ -102,7 +102,7 @@ impl Tier {
         }
     }
 
-    /// Passes on the outcome of a write, and takes the tier out of service for a while if it failed.
+    /// Passes on a write's outcome, and takes the tier out of service for a while if it failed.
     pub fn stored<T>(&self, outcome: io::Result<T>) -> Result<T> {
         self.watch(outcome.storing_at(&self.config.dir))
     }
@@ -186,10 +186,10 @@ fn lacks_inodes(total: u64, free: u64, promised: u64) -> bool {
     total != 0 && free <= promised + SPARE_INODES
 }
 
-/// How many bytes a tier leaves free on a disk of `size`, of which `within_reach` are free or its own.
+/// What a tier leaves free on a disk of `size`, of which `within_reach` is free or its own.
 ///
 /// By default the kubelet evicts pods under 15% free where it keeps images, and under 10%
-/// elsewhere. The tier stays up to 2% above the highest of those lines that the disk is still above.
+/// elsewhere. The tier stays up to 2% above the higher of the lines that the disk still clears.
 /// A disk under both has no kubelet at work, and keeps half of what is left, up to 5 GiB.
 pub(super) fn disk_reserve(size: u64, within_reach: u64) -> u64 {
     let percent = size / 100;
