@@ -13,9 +13,8 @@ use crate::{Error, Result};
 pub struct LockOwners(HashMap<Ino, HashSet<(LockFamily, u64)>>);
 
 impl LockOwners {
-    /// Returns whether the owner is new.
-    fn add(&mut self, ino: Ino, lock: &Lock) -> bool {
-        self.0.entry(ino).or_default().insert((lock.family, lock.owner))
+    fn add(&mut self, ino: Ino, lock: &Lock) {
+        self.0.entry(ino).or_default().insert((lock.family, lock.owner));
     }
 
     fn has(&self, ino: Ino, lock: &Lock) -> bool {
@@ -36,9 +35,7 @@ impl Volume {
     pub(super) fn load_locks(&self) -> Result<()> {
         let held = answer!(self.query(&Query::OwnLocks)?.1, Locks)?;
         let mut owners = self.0.locks.lock();
-        for (ino, lock) in &held {
-            owners.add(*ino, lock);
-        }
+        held.iter().for_each(|(ino, lock)| owners.add(*ino, lock));
         Ok(())
     }
 
@@ -59,12 +56,8 @@ impl Volume {
     pub fn try_lock(&self, id: RequestId, ino: Ino, lock: Lock) -> Result<bool> {
         // This may turn an exclusive lock into a shared one, and so let others read.
         self.flush(ino)?;
-        let converts = !self.0.locks.lock().add(ino, &lock) && lock.family == LockFamily::Flock;
-        match self.plain_change(id, &Change::Lock { ino, lock: lock.clone() }) {
-            // As on Linux, the old flock goes, or two holders that both convert would wait for ever.
-            Err(Error::Meta(MetaError::WouldBlock)) if converts => {
-                return self.unlock(self.session().next_request(), ino, lock).map(|()| false);
-            }
+        self.0.locks.lock().add(ino, &lock);
+        match self.plain_change(id, &Change::Lock { ino, lock }) {
             Err(Error::Meta(MetaError::WouldBlock)) => return Ok(false),
             outcome => outcome?,
         };
