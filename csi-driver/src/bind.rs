@@ -12,7 +12,9 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use tierline_keeper::Mount;
 
-pub fn bind(source: &Mount, target: &Path, attributes: MountAttrFlags) -> io::Result<()> {
+use crate::capability::Restrictions;
+
+pub fn bind(source: &Mount, target: &Path, wanted: Restrictions) -> io::Result<()> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let tree = open_tree(CWD, &source.mountpoint, flags).map_err(|e| explain(e.into()))?;
     // A bare host directory must never reach a pod. This sends the file system no request.
@@ -21,16 +23,18 @@ pub fn bind(source: &Mount, target: &Path, attributes: MountAttrFlags) -> io::Re
     if (root.stx_dev_major, root.stx_dev_minor) != (0, source.minor) {
         return Err(io::Error::other("the staging path was unmounted meanwhile"));
     }
-    if !attributes.is_empty() {
-        restrict(&tree, attributes).map_err(explain)?;
+    // A staging path that was restored from a pod's mount may have that pod's restrictions.
+    let inherited = Restrictions::of(source);
+    if wanted != inherited {
+        change_attributes(&tree, inherited.attributes(), wanted.attributes()).map_err(explain)?;
     }
     Ok(move_mount(&tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
-fn restrict(tree: &OwnedFd, attributes: MountAttrFlags) -> io::Result<()> {
+fn change_attributes(tree: &OwnedFd, from: MountAttrFlags, to: MountAttrFlags) -> io::Result<()> {
     let change = libc::mount_attr {
-        attr_set: attributes.bits().into(),
-        attr_clr: 0,
+        attr_set: to.bits().into(),
+        attr_clr: (from - to).bits().into(),
         propagation: 0,
         userns_fd: 0,
     };

@@ -74,7 +74,7 @@ impl Mounter {
             )?;
         }
         fs::create_dir_all(target).map_err(failed("create", target))?;
-        bind(&staged, target, access.restrictions.attributes()).map_err(failed("bind", target))?;
+        bind(&staged, target, access.restrictions).map_err(failed("bind", target))?;
         tracing::info!(%volume, ?target, read_only = access.restrictions.read_only, "published");
         Ok(())
     }
