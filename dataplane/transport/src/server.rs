@@ -10,7 +10,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 use crate::Holder;
-use crate::error::is_hangup;
+use crate::error::{is_hangup, is_timeout};
 use crate::limits::{MAX_SESSIONS, PULSE, SILENCE};
 use crate::network::Local;
 use crate::session::{self, Responder};
@@ -145,6 +145,7 @@ fn admit(shared: &Arc<Shared>, id: u64, stream: TcpStream, from: SocketAddr) -> 
         let holder = || seat.shared.state.lock().holder.clone();
         match session::run(&seat.shared.local, &responder, &holder) {
             Err(error) if is_hangup(&error) => tracing::debug!("{from} hung up: {error}"),
+            Err(error) if is_timeout(&error) => tracing::warn!("dropped {from}: it fell silent"),
             Err(error) => tracing::warn!("dropped the connection from {from}: {error}"),
             Ok(()) => {}
         }

@@ -3,10 +3,10 @@
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
 mod harness;
+mod node;
 #[cfg(feature = "rdma")]
 mod ports;
 mod relay;
-mod start;
 mod suite;
 
 macro_rules! over_both_paths {

@@ -1,4 +1,4 @@
-//! Starting up, and whom a node lets in.
+//! What does not depend on the path: starting up, whom a node lets in, and when it gives up.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -75,4 +75,14 @@ fn without_a_usable_port_auto_says_why_and_required_does_not_start() {
     assert!(why.contains(expected), "{why}");
     let refusal = Network::bind(config(RdmaMode::Required), Pool::new(2).unwrap()).err().unwrap();
     assert!(refusal.to_string().contains(&why), "{refusal}");
+}
+
+#[test]
+fn s24_a_holder_that_is_alive_but_stuck_is_given_up_on() {
+    let (holder, reader) = (Node::start(RdmaMode::Off), Node::start(RdmaMode::Off));
+    holder.hold(0, 0..10);
+    let _closed = holder.shelf.gate.write();
+    let reason = unreachable(reader.network.fetch(holder.address(), block(0), 0..10));
+    assert!(reason.contains("gave no answer"), "{reason}");
+    assert!(reader.network.report().peer_problems[0].contains(&reason));
 }
