@@ -85,3 +85,18 @@ impl Drop for Slot {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn the_thread_keeps_none_of_the_processs_descriptors_open() {
+        let file = tempfile::tempfile().unwrap();
+        let entry = PathBuf::from(format!("/proc/thread-self/fd/{}", file.as_raw_fd()));
+        assert!(!touch(&entry, Duration::from_secs(30), Path::try_exists).unwrap());
+        assert!(entry.exists());
+    }
+}
