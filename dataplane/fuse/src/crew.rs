@@ -46,6 +46,8 @@ enum Phase {
 struct State {
     phase: Phase,
     reading: usize,
+    /// Threads that have read a request and may not begin it.
+    held: usize,
     busy: usize,
     resting: Vec<Thread>,
 }
@@ -61,13 +63,21 @@ pub struct Shift<'a>(&'a Crew);
 impl Crew {
     pub fn new() -> Self {
         map_buffers_lazily();
-        let state = State { phase: Phase::Serving, reading: THREADS, busy: 0, resting: Vec::new() };
+        let state = State {
+            phase: Phase::Serving,
+            reading: THREADS,
+            held: 0,
+            busy: 0,
+            resting: Vec::new(),
+        };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
     pub fn begin(&self) -> Shift<'_> {
         let mut state = self.state.lock();
+        state.held += 1;
         self.changed.wait_while(&mut state, |state| state.phase == Phase::Stopping { hold: true });
+        state.held -= 1;
         state.busy += 1;
         state.reading = state.reading.saturating_sub(1);
         if state.reading == 0
@@ -81,16 +91,29 @@ impl Crew {
     }
 
     /// Takes no more requests than the threads that are reading already get; with `hold`, those
-    /// stay unanswered.
+    /// wait until this is called without it.
     pub fn stop(&self, hold: bool) {
         self.state.lock().phase = Phase::Stopping { hold };
+        self.changed.notify_all();
     }
 
-    /// Whether every request that was begun has ended by the deadline. Follows `stop` or `dismiss`.
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.state.lock().phase, Phase::Stopping { .. })
+    }
+
+    pub fn not_reading(&self) -> usize {
+        let state = self.state.lock();
+        state.held + state.busy + state.resting.len()
+    }
+
+    /// Whether every request that may run has ended by the deadline. Follows `stop` or `dismiss`.
     pub fn wait_until_idle(&self, deadline: Instant) -> bool {
+        let at_work = |state: &mut State| {
+            state.busy > 0 || state.held > 0 && state.phase != Phase::Stopping { hold: true }
+        };
         let mut state = self.state.lock();
-        self.changed.wait_while_until(&mut state, |state| state.busy > 0, deadline);
-        state.busy == 0
+        self.changed.wait_while_until(&mut state, at_work, deadline);
+        !at_work(&mut state)
     }
 
     pub fn dismiss(&self) {

@@ -9,9 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen,
-    ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    INodeNo, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 use tierline_proto::limits::MAX_NAME_BYTES;
 use tierline_proto::{FileKind, Ino, LockFamily, LockMode, NewNode, Place, SetAttr};
@@ -205,8 +205,7 @@ impl Filesystem for Front {
         _kill_set_ids: bool, owner: Owner, reply: ReplyCreate,
     ) {
         let (id, node) = (self.0.id_of(req), new_node(FileKind::File, mode, owner));
-        let at = place(parent, name).map(|at| (at.parent, Some(at.name)));
-        serve!(self, reply, self.0.create(id, at?, node, flags)?,
+        serve!(self, reply, self.0.create(id, &place(parent, name)?, &node, flags)?,
             created => self.send_created(req, created, reply));
     }
 
@@ -215,13 +214,13 @@ impl Filesystem for Front {
         _kill_set_ids: bool, owner: Owner, reply: ReplyCreate,
     ) {
         let (id, node) = (self.0.id_of(req), new_node(FileKind::File, mode, owner));
-        serve!(self, reply, self.0.create(id, (ino(parent), None), node, flags)?,
+        serve!(self, reply, self.0.create_unnamed(id, ino(parent), node, flags)?,
             created => self.send_created(req, created, reply));
     }
 
     fn open(&self, req: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let fh = self.0.id_of(req).serial;
-        let open = Open { fh, node: node.into(), pid: req.pid(), flags: flags.0 };
+        let open = Open { fh, node: node.into(), pid: req.pid(), flags: flags.0, creating: false };
         serve!(self, reply, self.0.open(&open)?,
             handle => self.send_opened(FileHandle(fh), &handle, reply));
     }
@@ -266,7 +265,8 @@ impl Filesystem for Front {
     }
 
     fn opendir(&self, req: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        reply.opened(FileHandle(self.0.id_of(req).serial), FopenFlags::empty());
+        serve!(self, reply, FileHandle(self.0.id_of(req).serial),
+            fh => reply.opened(fh, FopenFlags::empty()));
     }
 
     fn readdir(
@@ -276,8 +276,7 @@ impl Filesystem for Front {
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.0.leftovers.take(fh.0);
-        reply.ok();
+        serve!(self, reply, self.0.leftovers.take(fh.0), _ => reply.ok());
     }
 
     fn fsyncdir(&self, _: &Request, node: INodeNo, _: FileHandle, _data: bool, reply: ReplyEmpty) {
@@ -352,6 +351,14 @@ impl Filesystem for Front {
         let locker = Locker { fh: fh.0, family: LockFamily::Flock, owner: owner.0 };
         let lock = lock_of(locker, kind, (0, LAST_OFFSET), pid);
         self.set_lock(req, Attempt { node: node.into(), locker, lock }, kind, wait, reply);
+    }
+
+    /// Programs ask every file whether it is a terminal.
+    fn ioctl(
+        &self, _: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _command: u32, _input: &[u8],
+        _output_size: u32, reply: ReplyIoctl,
+    ) {
+        serve!(self, reply, (), () => reply.error(Errno::ENOTTY));
     }
 
     fn fallocate(

@@ -1,10 +1,9 @@
 //! The mounts that one agent serves.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{io, thread};
 
 use parking_lot::Mutex;
@@ -14,12 +13,10 @@ use tierline_proto::{NodeReport, VolumeInfo, VolumeSpec};
 
 use crate::device::{Device, SessionSlot};
 use crate::filesystem::Front;
+use crate::hand_over::{DRAIN_WAIT, hand_over};
 use crate::init::Init;
 use crate::journals;
 use crate::mount::{Mount, StartError};
-
-/// How long a stopping agent waits for the requests that it has begun.
-const DRAIN_WAIT: Duration = Duration::from_secs(5);
 
 /// Serves FUSE connections from an agent's volumes.
 pub struct Host {
@@ -27,9 +24,9 @@ pub struct Host {
     served: Mutex<HashMap<MountId, Served>>,
 }
 
-struct Served {
-    mount: Arc<Mount>,
-    slot: SessionSlot,
+pub struct Served {
+    pub mount: Arc<Mount>,
+    pub slot: SessionSlot,
 }
 
 impl Host {
@@ -40,23 +37,7 @@ impl Host {
     /// The first step of a planned stop: finishes the requests in hand, and leaves later ones to
     /// the next agent. The mounts stay. The process must exit afterwards.
     pub fn hand_over(&self) -> io::Result<()> {
-        let served = self.served.lock();
-        for Served { mount, .. } in served.values() {
-            mount.crew.stop(mount.device.resends());
-        }
-        let deadline = Instant::now() + DRAIN_WAIT;
-        for (id, Served { mount, slot }) in served.iter() {
-            if !mount.crew.wait_until_idle(deadline) {
-                tracing::warn!(mount = %id, "stopping with file calls unanswered");
-            }
-            if mount.device.resends() {
-                // What the stopping agent fails must not reach a program: the next one repeats it.
-                slot.point_at(File::options().read(true).write(true).open("/dev/null")?)?;
-            } else {
-                mount.waiters.interrupt_all();
-            }
-        }
-        Ok(())
+        hand_over(&self.served.lock().values().collect::<Vec<_>>())
     }
 
     fn start(&self, connection: &Connection) -> Result<Served, StartError> {
@@ -78,8 +59,11 @@ fn run(mount: &Arc<Mount>, init: &Init) -> io::Result<SessionSlot> {
     let session = init.session(Front(Arc::clone(mount)))?;
     let slot = SessionSlot::of(&session);
     slot.point_at(&*mount.device)?;
+    let mount = Arc::clone(mount);
     thread::Builder::new().name("fuse-session".into()).spawn(move || {
-        if let Err(error) = session.run() {
+        if let Err(error) = session.run()
+            && !mount.crew.is_stopping()
+        {
             tracing::error!(%error, "a mount is no longer served");
         }
     })?;

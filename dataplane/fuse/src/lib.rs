@@ -15,11 +15,13 @@
 
 mod attr;
 mod cache;
+mod create;
 mod crew;
 mod data;
 mod device;
 mod failure;
 mod filesystem;
+mod hand_over;
 mod handles;
 mod host;
 mod init;

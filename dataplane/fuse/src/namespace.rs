@@ -4,14 +4,12 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use fuser::{Owner, RenameFlags};
-use tierline_proto::{FileKind, Ino, Name, NewNode, Place, RenameMode, RequestId, SetAttr};
+use tierline_proto::{FileKind, Name, NewNode, Place, RenameMode, RequestId, SetAttr};
 
 use crate::attr::{Entry, permissions_of, without_privileges};
 use crate::failure::{Failure, Result};
 use crate::mount::Mount;
 use crate::node::Node;
-use crate::open::Open;
-use crate::table::Handle;
 
 pub fn place(parent: fuser::INodeNo, name: &OsStr) -> Result<Place> {
     Ok(Place { parent: Node::from(parent).ino(), name: Name::new(name.as_bytes())? })
@@ -44,27 +42,6 @@ impl Mount {
 
     pub fn make(&self, id: RequestId, at: Place, node: NewNode) -> Result<Entry> {
         Ok(self.entry(self.volume.create(id, at.parent, Some(at.name), node)?))
-    }
-
-    /// Makes a file and opens it. Without a name it starts unlinked.
-    pub fn create(
-        &self,
-        id: RequestId,
-        (parent, name): (Ino, Option<Name>),
-        node: NewNode,
-        flags: i32,
-    ) -> Result<(Entry, Handle)> {
-        let found = match self.volume.create(id, parent, name, node) {
-            // Another node was first. This makes the kernel look again, and open that file with
-            // the usual checks.
-            Err(error) if error.errno() == libc::EEXIST && flags & libc::O_EXCL == 0 => {
-                return Err(Failure(libc::ESTALE));
-            }
-            created => created?,
-        };
-        let node = Node::first(found.attr.ino);
-        let handle = self.open(&Open { fh: id.serial, node, pid: 0, flags })?;
-        Ok((self.entry_at(node, found), handle))
     }
 
     pub fn link(&self, id: RequestId, node: Node, at: Place) -> Result<Entry> {

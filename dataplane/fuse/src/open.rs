@@ -19,6 +19,8 @@ pub struct Open {
     pub pid: u32,
     /// As given to open(2).
     pub flags: i32,
+    /// A reply to CREATE cannot be in passthrough.
+    pub creating: bool,
 }
 
 impl Open {
@@ -39,7 +41,7 @@ impl Mount {
         }
         let ino = open.node.ino();
         let attr = self.volume.open(ino, open.writable())?;
-        let lent = if open.writable() { None } else { self.lend(&attr) };
+        let lent = if open.writable() || open.creating { None } else { self.lend(&attr) };
         let admitted = self.admit(open, attr.data_version, lent.as_ref());
         match (admitted.map(|handle| handle.mode), lent) {
             (Ok(Mode::Passthrough(_)), Some(lent)) => self.agent.passthrough().opened(lent.size),
@@ -88,6 +90,7 @@ impl Mount {
                 lent.and_then(|lent| self.register(lent)).map_or(Mode::Cached, Mode::Passthrough)
             }
             Choice::Join(backing) => Mode::Passthrough(backing),
+            Choice::Beside(_) if open.creating => return Err(Failure(libc::ESTALE)),
             Choice::Beside(backing) => Mode::Beside(backing),
             Choice::Bounce => return Err(Failure(libc::ESTALE)),
         };
