@@ -72,6 +72,7 @@ pub fn run(args: &Args, log: Level) -> Result<()> {
     let state = State::lock(folder)?;
     let earlier = Settings::load(state.folder())?;
     let settings = settle(args, &mountpoints, earlier.as_ref())?;
+    warn_of_overcommit(&settings);
     let mut cluster = Cluster::new(&state, &settings, earlier.as_ref(), &stop, log);
     let served = cluster.start(&args.rdma, &mountpoints).and_then(|()| {
         let (paths, folder) = (settings.mountpoints.join(", "), state.folder().display());
@@ -87,6 +88,18 @@ pub fn run(args: &Args, log: Level) -> Result<()> {
             Err(error)
         }
         (_, stopped) => stopped,
+    }
+}
+
+/// A DRAM tier takes its memory only as it fills, and is never swapped out.
+fn warn_of_overcommit(&Settings { nodes, dram, .. }: &Settings) {
+    let machine = rustix::system::sysinfo();
+    let memory = ByteSize(machine.totalram.saturating_mul(machine.mem_unit.into()));
+    let tiers = ByteSize(dram.0.saturating_mul(nodes as u64));
+    if tiers > memory {
+        tracing::warn!(
+            "the DRAM tiers can grow to {tiers}, but this machine has {memory}; lower --dram"
+        );
     }
 }
 
