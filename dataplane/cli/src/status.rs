@@ -30,7 +30,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (path, (sender, receiver)) = (args.path.clone(), mpsc::channel());
-    thread::Builder::new().spawn(move || sender.send(tierline_fuse::read_status(&path)))?;
+    thread::Builder::new().spawn(move || sender.send(tierline_fuse::read_status(&path)).is_ok())?;
     let status = receiver.recv_timeout(PATIENCE).ok().with_context(|| {
         format!("the mount at {:?} does not answer; check its agent and the meta server", args.path)
     })??;

@@ -82,7 +82,8 @@ impl Mount {
         if ledger.table.len() >= MAX_OPEN_FILES {
             return Err(Failure(libc::ENFILE));
         }
-        let opener = Opener { node, pid: open.pid, writable, lendable };
+        let may_map_for_writing = open.flags & libc::O_ACCMODE == libc::O_RDWR;
+        let opener = Opener { node, pid: open.pid, writable, may_map_for_writing, lendable };
         let choice = ledger.table.choose(opener, Instant::now());
         let mode = match choice {
             Choice::Ordinary => open.ordinary_mode(),
@@ -92,6 +93,7 @@ impl Mount {
             Choice::Join(backing) => Mode::Passthrough(backing),
             Choice::Beside(_) if open.creating => return Err(Failure(libc::ESTALE)),
             Choice::Beside(backing) => Mode::Beside(backing),
+            Choice::Refuse => return Err(Failure(libc::ETXTBSY)),
             Choice::Bounce => return Err(Failure(libc::ESTALE)),
         };
         let handle = Handle { node, writable, mode, data_version };

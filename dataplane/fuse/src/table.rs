@@ -2,7 +2,8 @@
 //!
 //! The kernel answers EIO unless all handles of an inode agree on passthrough. An open that cannot
 //! agree is *bounced* with ESTALE: the kernel then looks the name up again, is given another node
-//! id, and tries once more. That second try must succeed wherever it lands.
+//! id, and tries once more. That second try is served wherever it lands, with one exception: see
+//! [`Choice::Refuse`].
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -75,6 +76,8 @@ pub struct Opener {
     pub node: Node,
     pub pid: u32,
     pub writable: bool,
+    /// `O_RDWR`, which allows a shared, writable mapping.
+    pub may_map_for_writing: bool,
     /// The file's data version, if this open qualifies for passthrough.
     pub lendable: Option<u64>,
 }
@@ -87,6 +90,9 @@ pub enum Choice {
     Join(Backing),
     Beside(Backing),
     Bounce,
+    /// The caller cannot leave a node id that is in passthrough, and a mapping made there would
+    /// write straight into committed bytes, which other files may share.
+    Refuse,
 }
 
 struct Generation {
@@ -151,7 +157,7 @@ impl Table {
     }
 
     pub fn choose(&mut self, opener: Opener, now: Instant) -> Choice {
-        let Opener { node, pid, writable, lendable } = opener;
+        let Opener { node, pid, writable, may_map_for_writing, lendable } = opener;
         let ino = node.ino();
         let second_try = self.take_bounce(opener, now);
         let writer_is_due = self.bounces.iter().any(|bounce| bounce.ino == ino && bounce.writable);
@@ -161,22 +167,22 @@ impl Table {
         };
         let lendable = lendable.filter(|_| file.ordinary().next().is_none());
 
+        let fits = |backing: Backing| lendable == Some(backing.data_version);
         match file.at(node).map(|generation| generation.backing) {
             Some(None) => return Choice::Ordinary,
-            Some(Some(backing)) if lendable == Some(backing.data_version) => {
-                return Choice::Join(backing);
+            Some(Some(backing)) if fits(backing) => return Choice::Join(backing),
+            Some(Some(backing)) if second_try && !may_map_for_writing => {
+                return Choice::Beside(backing);
             }
-            Some(Some(_)) if !second_try && file.current != node => {}
-            Some(Some(backing)) => {
-                let fresh = Node::generations(ino).find(|&node| file.at(node).is_none());
-                match fresh.filter(|_| !second_try) {
-                    Some(fresh) => file.current = fresh,
-                    None => return Choice::Beside(backing),
-                }
-            }
+            Some(Some(_)) if second_try && pid != 0 => return Choice::Refuse,
+            Some(Some(_)) => {}
             None if !second_try && file.current != node => {}
             None if lendable.is_some() => return Choice::Lend,
             None => return Choice::Ordinary,
+        }
+        if file.at(file.current).and_then(|current| current.backing).is_some_and(|b| !fits(b)) {
+            let fresh = Node::generations(ino).find(|&node| file.at(node).is_none());
+            file.current = fresh.unwrap_or(file.current);
         }
         let life = if pid == 0 { ANONYMOUS_BOUNCE_LIFE } else { BOUNCE_LIFE };
         self.bounces.push(Bounce { ino, pid, writable, until: now + life });

@@ -8,26 +8,37 @@ struct Kernel {
     now: Instant,
     next: u32,
     data_version: u64,
+    /// Whether writers ask for `O_RDWR` rather than `O_WRONLY`.
+    read_write: bool,
 }
 
 impl Kernel {
     fn new() -> Self {
-        Self { table: Table::default(), now: Instant::now(), next: 0, data_version: 1 }
+        Self {
+            table: Table::default(),
+            now: Instant::now(),
+            next: 0,
+            data_version: 1,
+            read_write: false,
+        }
     }
 
-    /// One OPEN request: the new handle's number, or nothing for ESTALE.
+    /// One OPEN request: the new handle's number, or nothing for an error.
     fn try_open(&mut self, node: Node, pid: u32, writable: bool) -> Option<u64> {
         let data_version = self.data_version;
         let written = writable || self.table.handles().any(|handle| handle.writable);
-        let opener = Opener { node, pid, writable, lendable: (!written).then_some(data_version) };
+        let lendable = (!written).then_some(data_version);
+        let may_map_for_writing = writable && self.read_write;
+        let opener = Opener { node, pid, writable, may_map_for_writing, lendable };
         self.next += 1;
         let mode = match self.table.choose(opener, self.now) {
             Choice::Ordinary => Mode::Cached,
             Choice::Lend => Mode::Passthrough(Backing { id: self.next, data_version }),
             Choice::Join(backing) => Mode::Passthrough(backing),
             Choice::Beside(backing) => Mode::Beside(backing),
-            Choice::Bounce => return None,
+            Choice::Bounce | Choice::Refuse => return None,
         };
+        assert!(!may_map_for_writing || mode.backing().is_none(), "committed bytes could change");
         for other in self.table.handles().filter(|other| other.node == node) {
             assert_eq!(other.mode.backing(), mode.backing(), "the kernel would answer EIO");
         }
@@ -118,6 +129,15 @@ fn s17_an_open_with_no_name_to_look_up_is_served_where_it_is() {
 }
 
 #[test]
+fn a_nameless_open_that_could_map_committed_bytes_for_writing_is_refused() {
+    let mut kernel = Kernel { read_write: true, ..Kernel::new() };
+    let (_, reader) = kernel.open(1, false);
+    assert_eq!([(); 2].map(|()| kernel.try_open(reader.node, 1, true)), [None; 2]);
+    assert!(matches!(kernel.open(2, false).1.mode, Mode::Passthrough(_)));
+    assert_eq!(kernel.open(1, true).1.mode, Mode::Cached);
+}
+
+#[test]
 fn s17_every_open_succeeds_by_its_second_try_in_any_interleaving() {
     struct Caller {
         pid: u32,
@@ -127,15 +147,16 @@ fn s17_every_open_succeeds_by_its_second_try_in_any_interleaving() {
         bounced: bool,
     }
     let mut bounces = 0;
-    for seed in 0..200 {
+    for seed in 0..1000 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut kernel = Kernel::new();
+        let mut kernel = Kernel { read_write: seed % 4 < 2, ..Kernel::new() };
         let (mut callers, mut open) = (Vec::<Caller>::new(), Vec::new());
         for step in 1..300 {
             match random.u8(..10) {
                 0 | 1 => {
                     let pid = if seed % 2 == 0 { step } else { 0 };
-                    let (writable, named) = (random.u8(..4) == 0, random.u8(..4) > 0);
+                    let writable = random.u8(..4) == 0;
+                    let named = random.u8(..4) > 0 || writable && kernel.read_write;
                     callers.push(Caller { pid, writable, named, node: None, bounced: false });
                 }
                 2 => kernel.data_version += 1,
