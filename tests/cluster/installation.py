@@ -41,6 +41,12 @@ def used_bytes() -> int:
     return sum(tier["status"]["usedBytes"] for tier in SYSTEM.all("storagetiers"))
 
 
+def tiers_are_empty() -> bool:
+    """An empty tier still has a page of its own records on each node."""
+    tiers = SYSTEM.all("storagetiers")
+    return all(node["usedBytes"] <= 4096 for tier in tiers for node in tier["status"]["nodes"])
+
+
 def pods(component: str, node: str | None = None) -> list[Object]:
     found = SYSTEM.all("pods", "-l", f"app.kubernetes.io/component={component}")
     return [pod for pod in found if node in (None, pod["spec"].get("nodeName"))]

@@ -13,6 +13,7 @@ head -c 8M /dev/urandom >/data/original
 mkfifo /tmp/silence
 (
     exec >/data/lines 3<>/tmp/silence
+    line=0
     until [[ -e /tmp/stop ]]; do echo $((++line)); read -t 0.05 -u 3 || true; done
     echo end
 ) &
@@ -57,6 +58,7 @@ def test_open_files_see_no_error_while_the_serving_pods_are_deleted(
     assert namespace.get("pod/busy")["status"]["phase"] == "Succeeded"
     namespace.shell("witness", "cmp /data/original /data/copy")
     *numbers, last = namespace.shell("witness", "cat /data/lines").split("\n")
+    assert numbers
     assert (numbers, last) == ([str(n + 1) for n in range(len(numbers))], "end")
 
 

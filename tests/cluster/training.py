@@ -104,7 +104,7 @@ def train_resume_and_delete(namespace: Namespace) -> None:
     say("Delete the claim, and its blocks are freed.")
     show(namespace.kubectl("delete", "job/train", "job/resume", "pvc/training-data"))
     eventually("the volume to go", lambda: not installation.tierline_volumes())
-    eventually("the tiers to empty", lambda: installation.used_bytes() == 0)
+    eventually("the tiers to empty", installation.tiers_are_empty)
     show(SYSTEM.kubectl("get", "storagetiers"))
 
 
