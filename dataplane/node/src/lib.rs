@@ -26,5 +26,5 @@ mod workers;
 
 pub use agent::{Agent, AgentConfig, PassthroughCounters};
 pub use error::{Error, Result, StartError};
-pub use tierline_transport::PortChoice;
-pub use volume::{Found, KernelCache, Lent, ReadBytes, Volume};
+pub use tierline_transport::{Access, Memory, PortChoice, Span, Tenant, Window};
+pub use volume::{Found, KernelCache, Lent, Placed, ReadBytes, Volume};

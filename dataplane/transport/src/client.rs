@@ -16,6 +16,7 @@ use crate::link::{Fetched, Landing, Link};
 use crate::network::Local;
 use crate::path::Fault;
 use crate::peer::{Links, Peer};
+use crate::rdma::Window;
 
 /// How often a fetch looks again while the pool is down to its last buffer.
 const SPARE_POLL: Duration = Duration::from_millis(2);
@@ -55,6 +56,30 @@ pub fn fetch_all(
         results.resize(ranges.len(), Err(error));
     }
     results
+}
+
+pub fn fetch_into(
+    local: &Local,
+    from: SocketAddr,
+    block: BlockId,
+    range: Range<u32>,
+    window: &Window,
+    at: u64,
+) -> Result<(), TransferError> {
+    let peer = local.peers.get(from);
+    let placed = with_link(local, &peer, &peer.fetches, FETCH_PATIENCE, |link, direct| {
+        if !direct {
+            return Ok(None);
+        }
+        link.update_lanes(local, &peer.rdma)?;
+        link.place(block, range.clone(), window, at)
+    })?;
+    placed.ok_or_else(|| {
+        let problem = peer.rdma.problems().pop();
+        TransferError::NoRdma(problem.unwrap_or_else(|| "no RDMA port reaches the buffer".into()))
+    })??;
+    local.meters.rdma.count_received(range.len());
+    Ok(())
 }
 
 /// Runs `exchange` on a connection, and tells it whether it may use RDMA. It runs again on a new

@@ -16,6 +16,9 @@ pub enum TransferError {
     Damaged(#[from] Damaged),
     #[error("this node had no free buffer or connection in time")]
     Busy,
+    /// Only RDMA can reach a window. An ordinary fetch may work.
+    #[error("{0}")]
+    NoRdma(String),
 }
 
 #[derive(Debug, thiserror::Error)]

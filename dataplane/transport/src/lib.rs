@@ -5,7 +5,8 @@
 //! the cluster key. The bytes follow on it, or are written into the receiver's buffers by RDMA.
 //!
 //! - A transfer runs on its caller's thread, from the holder's view into a pool buffer.
-//! - Bytes are handed out only once they match their checksums.
+//! - Bytes are handed out only once they match their checksums. The receiver checks them, or the
+//!   holder does if they go into a [`Window`]: a client's memory, on the host or on a GPU.
 //! - Every wait is bounded; `limits.rs` has the bounds.
 //! - After a failure, a buffer is reused only once the peer can no longer write to it.
 //! - Fetches never take the pool's last buffer, and commands have connections of their own, so two
@@ -26,5 +27,5 @@ mod session;
 mod wire;
 
 pub use error::{BindError, TransferError};
-pub use network::{Holder, Network, NetworkConfig};
-pub use rdma::{ParsePortError, PortChoice};
+pub use network::{DevicePieces, Holder, Network, NetworkConfig};
+pub use rdma::{Access, Memory, ParsePortError, PortChoice, Span, Tenant, Window};

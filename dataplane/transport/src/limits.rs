@@ -45,3 +45,14 @@ pub const REGISTERED_REGIONS: usize = 32_768;
 pub const REGISTERED_BYTES: u64 = 128 << 30;
 /// Locked memory that a device needs beside the pool: queues, and the blocks being sent.
 pub const LOCKED_HEADROOM: u64 = 64 << 20;
+
+/// Registrations of clients' buffers and of the GPU tier.
+pub const MAX_WINDOWS: usize = 1024;
+/// A window keeps its memory from being freed, so it closes soon after its last use.
+pub const WINDOW_IDLE: Duration = Duration::from_secs(3);
+/// The most of the buffers shared with clients that is registered at once.
+pub const HOST_WINDOW_BYTES: u64 = 4 << 30;
+/// A GPU shows its memory to a NIC through its BAR1, in pages of this size.
+pub const BAR1_PAGE_BYTES: u64 = 64 << 10;
+/// Assumed of a GPU that sysfs does not describe.
+pub const SMALLEST_BAR1_BYTES: u64 = 256 << 20;

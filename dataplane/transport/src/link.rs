@@ -14,7 +14,7 @@ use crate::error::violation;
 use crate::limits::{COMMAND_PATIENCE, FETCH_PATIENCE, SILENCE};
 use crate::network::Local;
 use crate::path::{self, Fault, Path, Tcp};
-use crate::rdma::{self, Health, Lanes};
+use crate::rdma::{self, Health, Lanes, Window};
 use crate::wire::{LaneFault, Reply, Request, Want};
 
 pub type Fetched = Result<Pieces, TransferError>;
@@ -146,6 +146,29 @@ impl Link {
             lanes.fence(&mut pending);
         }
         outcome
+    }
+
+    /// Has `range` written into `window` from `at` on. `None` if no lane reaches that place.
+    pub fn place(
+        &mut self,
+        block: BlockId,
+        range: Range<u32>,
+        window: &Window,
+        at: u64,
+    ) -> Result<Option<Result<(), PeerError>>, Fault> {
+        let Some(lanes) = &mut self.lanes else { return Ok(None) };
+        let Some(target) = lanes.target_in(window, at, range.len()) else { return Ok(None) };
+        let request = Request::Place(Want { block, range, target });
+        let fault = match self.channel.call(&request, FETCH_PATIENCE) {
+            Ok(Reply::Done) => return Ok(Some(Ok(()))),
+            Ok(Reply::Refused(refusal)) => return Ok(Some(Err(refusal))),
+            Ok(_) => unexpected(),
+            Err(fault) => fault,
+        };
+        if !lanes.close_all() {
+            window.revoke();
+        }
+        Err(fault)
     }
 }
 

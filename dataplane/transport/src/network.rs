@@ -11,7 +11,7 @@ use tierline_proto::{
 
 use crate::path::Meters;
 use crate::peer::Peers;
-use crate::rdma::Fabric;
+use crate::rdma::{Fabric, Tenant, Window};
 use crate::server::Server;
 use crate::{BindError, PortChoice, TransferError, client};
 
@@ -20,8 +20,25 @@ pub trait Holder: Send + Sync + 'static {
     /// The pieces that hold what this node has of `wanted`. It may take one buffer of the pool.
     fn serve(&self, block: BlockId, wanted: Range<u32>) -> Result<Pieces, PeerError>;
 
+    /// The same, from a GPU's memory. Asked first, if the receiver uses RDMA and can check pieces.
+    fn serve_from_device(&self, _block: BlockId, _wanted: Range<u32>) -> Option<DevicePieces> {
+        None
+    }
+
     /// May block, and may fetch from the sender. A command can arrive twice.
     fn command(&self, command: PeerCommand) -> Result<(), PeerError>;
+}
+
+/// Whole pieces of a block that lie in a GPU's memory. Their receiver checks them.
+pub struct DevicePieces {
+    /// Within the block, and within what was wanted.
+    pub range: Range<u32>,
+    pub checksums: Vec<u32>,
+    /// The first byte lies `at` bytes into `window`.
+    pub window: Arc<Window>,
+    pub at: u64,
+    /// Keeps the bytes as they are until the NIC has read them.
+    pub owner: Arc<dyn Send + Sync>,
 }
 
 #[derive(Clone, Debug)]
@@ -103,6 +120,24 @@ impl Network {
         ranges: &[(BlockId, Range<u32>)],
     ) -> Vec<Result<Pieces, TransferError>> {
         client::fetch_all(&self.local, peer, ranges)
+    }
+
+    /// A new owner of windows.
+    pub fn tenant(&self) -> Tenant {
+        Tenant::new(self.local.fabric.clone())
+    }
+
+    /// Has `peer` check exactly `range` and write it into `window`, from `at` on, by RDMA. Whatever
+    /// the outcome, none of its bytes arrives after the return.
+    pub fn fetch_into(
+        &self,
+        peer: SocketAddr,
+        block: BlockId,
+        range: Range<u32>,
+        window: &Window,
+        at: u64,
+    ) -> Result<(), TransferError> {
+        client::fetch_into(&self.local, peer, block, range, window, at)
     }
 
     pub fn command(&self, peer: SocketAddr, command: &PeerCommand) -> Result<(), TransferError> {

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::Holder;
 use crate::error::{is_hangup, is_timeout};
-use crate::limits::{MAX_SESSIONS, PULSE, SILENCE};
+use crate::limits::{MAX_SESSIONS, PULSE, SILENCE, WINDOW_IDLE};
 use crate::network::Local;
 use crate::session::{self, Responder};
 
@@ -165,5 +165,6 @@ fn pulse(shared: &Arc<Shared>) {
         drop(state);
         responders.iter().for_each(|responder| responder.pulse());
         shared.local.peers.close_idle();
+        shared.local.fabric.iter().for_each(|fabric| fabric.windows.close_idle(WINDOW_IDLE));
     }
 }

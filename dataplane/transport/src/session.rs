@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::net::SendFlags;
-use tierline_memory::{Pieces, View};
+use tierline_memory::{Pieces, Unverified, View};
 use tierline_proto::handshake::{self, HandshakeError, Service};
 use tierline_proto::limits::PIECE_BYTES;
-use tierline_proto::{PeerError, frame};
+use tierline_proto::{PeerError, checksum, frame};
 
 use crate::Holder;
 use crate::error::{is_timeout, violation};
@@ -135,6 +135,14 @@ impl Session<'_> {
                 self.lanes.as_mut().ok_or_else(no_lanes)?.send_probe(&target)?;
                 Ok(Reply::Done)
             }
+            Request::Place(want) => match self.checked(&want) {
+                Ok(bytes) => {
+                    self.lanes.as_mut().ok_or_else(no_lanes)?.write(&bytes, &want.target, 0)?;
+                    self.local.meters.rdma.count_sent(bytes.len());
+                    Ok(Reply::Done)
+                }
+                Err(refusal) => Err(refusal),
+            },
         };
         Ok(self.responder.reply(&outcome.unwrap_or_else(Reply::Refused))?)
     }
@@ -143,8 +151,43 @@ impl Session<'_> {
         (self.holder)().ok_or(PeerError::Busy)
     }
 
+    /// Exactly the bytes that are wanted, from pieces that match their checksums.
+    fn checked(&self, want: &Want) -> Result<View, PeerError> {
+        let held = self.holder()?.serve(want.block, want.range.clone())?;
+        let whole = checksum::widen(want.range.clone(), &held.range).ok_or(PeerError::Missing)?;
+        let (range, bytes, checksums) = cut(&held, &whole)?;
+        let good = Unverified::new(range, bytes, checksums).verify();
+        match cut(&good.map_err(|_| PeerError::Damaged)?, &want.range)? {
+            (range, bytes, _) if range == want.range => Ok(bytes),
+            _ => Err(PeerError::Missing),
+        }
+    }
+
+    /// Whether the bytes were in a GPU's memory, and have been sent straight out of it.
+    fn send_from_device(&mut self, want: &Want) -> Result<bool, Fault> {
+        let (Ok(holder), Some(lanes), Target::Memory { .. }) =
+            (self.holder(), &mut self.lanes, &want.target)
+        else {
+            return Ok(false);
+        };
+        let is_wanted =
+            |range: &Range<u32>| want.range.contains(&range.start) && range.end <= want.range.end;
+        let pieces = holder.serve_from_device(want.block, want.range.clone());
+        let Some(pieces) = pieces.filter(|pieces| is_wanted(&pieces.range)) else {
+            return Ok(false);
+        };
+        let Some(target) = lanes.narrow(&want.target, &pieces) else { return Ok(false) };
+        lanes.write_from_device(&pieces, &target, pieces.range.start - want.range.start)?;
+        self.local.meters.rdma.count_sent(pieces.range.len());
+        self.responder.reply(&Reply::Sent { range: pieces.range, checksums: pieces.checksums })?;
+        Ok(true)
+    }
+
     fn send(&mut self, want: &Want) -> Result<(), Fault> {
         self.responder.start_work();
+        if self.send_from_device(want)? {
+            return Ok(());
+        }
         let served = self.holder().and_then(|holder| holder.serve(want.block, want.range.clone()));
         let (range, bytes, checksums) = match served.and_then(|pieces| cut(&pieces, &want.range)) {
             Ok(part) => part,

@@ -16,6 +16,8 @@ pub enum Request {
     OpenLane { lane: u8, endpoint: Endpoint },
     /// Asks for the test pattern. Answered by `Done`.
     Probe(Target),
+    /// Asks for all of the range, checked by the holder. Answered by `Done` or `Refused`.
+    Place(Want),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering;
 
 use tierline_memory::{Pieces, View};
 use tierline_proto::limits::PIECE_BYTES;
-use tierline_proto::{BlockId, BlockInfo};
+use tierline_proto::{BlockId, BlockInfo, Member};
 use tierline_store::{Policy, Role, StoreError};
+use tierline_transport::Window;
 
 use super::staging::{Loaded, Slot, Source};
 use super::{Blocks, may_pass};
@@ -125,6 +126,33 @@ impl Blocks {
         }
     }
 
+    /// Has the likeliest holder write `wanted` into `window`. The error says why it did not.
+    pub fn place(
+        &self,
+        block: &BlockInfo,
+        wanted: Range<u32>,
+        window: &Window,
+        at: u64,
+    ) -> Result<(), String> {
+        let peers = self.other_holders(block);
+        let peer = peers.first().ok_or("no known node holds the block")?;
+        let placed = self.network.fetch_into(peer.address, block.id, wanted.clone(), window, at);
+        self.observe(peer, placed).map_err(|error| format!("{}: {error}", peer.name))?;
+        self.counters.remote.fetch_add(wanted.len() as u64, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// The known ones, in the order in which to ask them.
+    fn other_holders(&self, block: &BlockInfo) -> Vec<Member> {
+        let others = block.holders.iter().filter(|holder| **holder != self.node());
+        let mut peers: Vec<_> = others.filter_map(|holder| self.members.get(*holder)).collect();
+        // The lot spreads a file's readers over its holders.
+        peers.sort_by_cached_key(|peer| {
+            (self.members.is_doubtful(peer), lot(block.id, peer.id).to_bits())
+        });
+        peers
+    }
+
     /// Tries this node and then each holder, once.
     fn load(&self, block: &BlockInfo, wanted: Range<u32>) -> Result<Loaded> {
         let (mut reasons, mut passing) = (Vec::new(), false);
@@ -138,18 +166,9 @@ impl Blocks {
                 }
             }
         }
-        let mut peers = Vec::new();
-        for &holder in block.holders.iter().filter(|holder| **holder != self.node()) {
-            match self.members.get(holder) {
-                Some(peer) => peers.push(peer),
-                // It has joined since the last heartbeat.
-                None => passing = true,
-            }
-        }
-        // The lot spreads a file's readers over its holders.
-        peers.sort_by_cached_key(|peer| {
-            (self.members.is_doubtful(peer), lot(block.id, peer.id).to_bits())
-        });
+        let peers = self.other_holders(block);
+        // One that is unknown has joined since the last heartbeat.
+        passing |= peers.len() < block.holders.iter().filter(|id| **id != self.node()).count();
         for peer in peers {
             match self.observe(&peer, self.network.fetch(peer.address, block.id, wanted.clone())) {
                 Ok(pieces) => return Ok(Loaded { pieces, source: Source::Remote }),

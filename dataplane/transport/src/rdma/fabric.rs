@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
@@ -12,6 +13,8 @@ use tierline_proto::ByteSize;
 use super::choice::{PortChoice, choose_gid};
 use super::lanes::probe_pattern;
 use super::registry::Registry;
+use super::tenant::Windows;
+use super::topology::place_of_port;
 use super::verbs::{self, Device};
 use crate::limits::{LOCKED_HEADROOM, MAX_PORTS, REGISTERED_BYTES};
 use crate::wire::{LinkLayer, PortAddress};
@@ -20,6 +23,11 @@ pub struct Fabric {
     pub(super) ports: Vec<Port>,
     /// What a test transfer sends.
     pub(super) probe: View,
+    /// Where each port sits on the PCI bus.
+    pub(super) places: Vec<Option<PathBuf>>,
+    /// How much each device may keep registered beside the pool.
+    pub(super) budget: u64,
+    pub windows: Windows,
 }
 
 pub(super) struct Port {
@@ -93,7 +101,8 @@ impl Fabric {
         }
         let probe = View::anonymous_copy(&probe_pattern().collect::<Vec<_>>())
             .map_err(|error| format!("there is no memory for a test transfer: {error}"))?;
-        Ok(Self { ports, probe })
+        let places = ports.iter().map(|port| place_of_port(port.setting.device.name())).collect();
+        Ok(Self { ports, probe, places, budget, windows: Windows::default() })
     }
 
     pub fn has_port(&self, port: u8) -> bool {

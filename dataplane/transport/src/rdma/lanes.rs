@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,9 @@ use tierline_memory::{Buffer, Pool, View};
 use super::choice::choose_partner;
 use super::fabric::{Fabric, Source};
 use super::registry::Registry;
-use super::verbs::QueuePair;
+use super::verbs::{QueuePair, Registration};
+use super::window::Window;
+use crate::DevicePieces;
 use crate::error::violation;
 use crate::limits::{MAX_PORTS, PROBE_BYTES, STRIPE_BYTES, WRITE_PATIENCE};
 use crate::path::{Fault, Meter, Meters, Path};
@@ -31,6 +34,17 @@ pub struct Lanes {
 struct Lane {
     queue_pair: QueuePair,
     registry: Arc<Registry>,
+}
+
+/// Keeps bytes unchanged while a NIC reads them.
+type Owner = Arc<dyn Send + Sync>;
+
+/// The bytes of one RDMA WRITE.
+#[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+pub struct Stripe {
+    pub registration: Arc<Registration>,
+    pub addresses: Range<u64>,
+    _owner: Owner,
 }
 
 impl Lanes {
@@ -58,13 +72,22 @@ impl Lanes {
 
     /// Closes every lane, and only then lets go of `exposed`, which the peer was told to write to.
     pub fn fence<T>(&mut self, exposed: &mut Vec<T>) {
+        if !self.close_all() {
+            exposed.drain(..).for_each(std::mem::forget);
+        }
+        exposed.clear();
+    }
+
+    /// Whether the peer can no longer write through any of them.
+    pub fn close_all(&mut self) -> bool {
+        let mut fenced = true;
         for lane in std::mem::take(&mut self.open).into_values() {
             if let Err(error) = lane.queue_pair.destroy() {
                 tracing::error!("cannot fence a queue pair, so its buffers are lost: {error}");
-                exposed.drain(..).for_each(std::mem::forget);
+                fenced = false;
             }
         }
-        exposed.clear();
+        fenced
     }
 
     fn create(&mut self, lane: u8, port: usize, source: Source) -> io::Result<Endpoint> {
@@ -119,26 +142,80 @@ impl Lanes {
         self.write(&self.fabric.probe.clone(), target, 0)
     }
 
+    /// Names `len` bytes from `at` on in `window`, if a lane reaches them.
+    pub fn target_in(&self, window: &Window, at: u64, len: usize) -> Option<Target> {
+        let (mut address, mut keys) = (None, Vec::new());
+        for (&lane, open) in &self.open {
+            if let Some((registration, start)) = window.reach(&open.registry.device, at, len) {
+                keys.push(LaneKey { lane, key: registration.remote_key() });
+                address = Some(start);
+            }
+        }
+        Some(Target::Memory { address: address?, keys })
+    }
+
+    /// `target`, with only the lanes that can read `pieces`, if there are any.
+    pub fn narrow(&self, target: &Target, pieces: &DevicePieces) -> Option<Target> {
+        let Target::Memory { address, keys } = target else { return None };
+        let reads = |key: &LaneKey| {
+            let device = &self.open.get(&key.lane)?.registry.device;
+            pieces.window.reach(device, pieces.at, pieces.range.len()).map(|_| *key)
+        };
+        let keys: Vec<_> = keys.iter().filter_map(reads).collect();
+        (!keys.is_empty()).then_some(Target::Memory { address: *address, keys })
+    }
+
+    pub fn write_from_device(
+        &mut self,
+        pieces: &DevicePieces,
+        target: &Target,
+        offset: u32,
+    ) -> Result<(), Fault> {
+        let len = pieces.range.len();
+        let locate = |registry: &Registry| {
+            let reached = pieces.window.reach(&registry.device, pieces.at, len);
+            reached.ok_or_else(|| io::Error::other("the GPU's memory is no longer registered"))
+        };
+        self.write_stripes(len, locate, &pieces.owner, target, offset)
+    }
+
+    pub fn write(&mut self, bytes: &View, target: &Target, offset: u32) -> Result<(), Fault> {
+        let locate = |registry: &Registry| {
+            Ok((registry.for_sending(bytes.region())?, bytes.as_ptr().addr() as u64))
+        };
+        let owner: Owner = Arc::new(bytes.clone());
+        self.write_stripes(bytes.len(), locate, &owner, target, offset)
+    }
+
     /// Posts every stripe, and then waits for all of them.
-    fn write(&mut self, bytes: &View, target: &Target, offset: u32) -> Result<(), Fault> {
+    fn write_stripes(
+        &mut self,
+        len: usize,
+        locate: impl Fn(&Registry) -> io::Result<(Arc<Registration>, u64)>,
+        owner: &Owner,
+        target: &Target,
+        offset: u32,
+    ) -> Result<(), Fault> {
         let (address, keys) = match target {
             Target::Memory { address, keys } if !keys.is_empty() => (*address, keys),
             _ => return Err(violation("a target names no lane").into()),
         };
         let failed =
             |lane| move |error| Fault::Lane(LaneFault { lane, reason: format!("{error}") });
-        let stripes = bytes.len().div_ceil(STRIPE_BYTES);
+        let stripes = len.div_ceil(STRIPE_BYTES);
         let turns = || keys.iter().cycle().skip(self.stripes % keys.len()).take(stripes);
         let used: Vec<LaneKey> = turns().take(keys.len()).copied().collect();
         self.stripes = self.stripes.wrapping_add(stripes);
 
         for (first, &LaneKey { lane, key }) in used.iter().enumerate() {
             let Lane { queue_pair, registry } = self.lane(lane)?;
-            let registration = registry.for_sending(bytes.region()).map_err(failed(lane))?;
+            let (registration, from) = locate(registry).map_err(failed(lane))?;
             for start in (first..stripes).step_by(used.len()).map(|stripe| stripe * STRIPE_BYTES) {
-                let stripe = bytes.slice(start..bytes.len().min(start + STRIPE_BYTES));
+                let addresses = from + start as u64..from + len.min(start + STRIPE_BYTES) as u64;
+                let (registration, _owner) = (registration.clone(), owner.clone());
                 let to = address.wrapping_add(u64::from(offset) + start as u64);
-                queue_pair.post_write(&registration, stripe, to, key).map_err(failed(lane))?;
+                let stripe = Stripe { registration, addresses, _owner };
+                queue_pair.post_write(stripe, to, key).map_err(failed(lane))?;
             }
         }
         let deadline = Instant::now() + WRITE_PATIENCE;

@@ -2,12 +2,15 @@
 //! has a value, and the code above them needs no `cfg`.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tierline_memory::{Region, View};
+use tierline_memory::Region;
 
+use super::Access;
 use super::choice::PortFacts;
+use super::lanes::Stripe;
 use crate::wire::{Endpoint, PortAddress};
 
 pub enum Device {}
@@ -42,6 +45,33 @@ impl Registration {
         match **device {}
     }
 
+    pub unsafe fn of_addresses(
+        device: &Arc<Device>,
+        _: u64,
+        _: u64,
+        _: Access,
+    ) -> io::Result<Self> {
+        match **device {}
+    }
+
+    pub fn of_dma_buf(
+        device: &Arc<Device>,
+        _: BorrowedFd,
+        _: u64,
+        _: u64,
+        _: Access,
+    ) -> io::Result<Self> {
+        match **device {}
+    }
+
+    pub fn is_with(&self, _: &Arc<Device>) -> bool {
+        match *self {}
+    }
+
+    pub fn address(&self) -> u64 {
+        match *self {}
+    }
+
     pub fn remote_key(&self) -> u32 {
         match *self {}
     }
@@ -60,7 +90,7 @@ impl QueuePair {
         match *self {}
     }
 
-    pub fn post_write(&mut self, _: &Arc<Registration>, _: View, _: u64, _: u32) -> io::Result<()> {
+    pub fn post_write(&mut self, _: Stripe, _: u64, _: u32) -> io::Result<()> {
         match *self {}
     }
 

@@ -1,13 +1,11 @@
-//! Devices, their ports, and the memory registered with them.
+//! Devices and their ports.
 
 use std::ffi::{CStr, c_int};
 use std::net::Ipv6Addr;
-use std::ops::Range;
 use std::sync::Arc;
 use std::{io, mem, slice};
 
 use rdma_sys as sys;
-use tierline_memory::Region;
 
 use super::{Owned, check, doing};
 use crate::rdma::choice::{Gid, PortFacts};
@@ -135,43 +133,5 @@ impl Device {
         check(errno)?;
         let roce_v2 = entry.gid_type == GID_TYPE_ROCE_V2;
         Ok(Some(Gid { index, address: Ipv6Addr::from(entry.gid), roce_v2 }))
-    }
-}
-
-/// A region's pages, pinned for one device. The pins are safe to outlive the mapping.
-pub struct Registration {
-    region: Owned<sys::ibv_mr>,
-    pub(super) addresses: Range<usize>,
-    pub(super) local_key: u32,
-    _device: Arc<Device>,
-}
-
-impl Registration {
-    /// A peer that is given the remote key can write here, through any queue pair of the device.
-    pub fn for_receiving(device: &Arc<Device>, region: &Region) -> io::Result<Self> {
-        use sys::ibv_access_flags as Access;
-        let access = Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_WRITE;
-        Self::new(device, region, access.0)
-    }
-
-    /// Only this node's NIC can read it, and nothing can write.
-    pub fn for_sending(device: &Arc<Device>, region: &Region) -> io::Result<Self> {
-        Self::new(device, region, 0).map_err(doing("register a block (is ulimit -l too low?)"))
-    }
-
-    fn new(device: &Arc<Device>, region: &Region, access: u32) -> io::Result<Self> {
-        let (start, len) = (region.as_ptr(), region.len());
-        // SAFETY: the region is mapped while it is borrowed, and the result holds the device.
-        let (region, local_key) = unsafe {
-            let raw = sys::ibv_reg_mr(device.domain.as_ptr(), start.cast(), len, access as c_int);
-            (Owned::new(raw, sys::ibv_dereg_mr)?, (*raw).lkey)
-        };
-        let addresses = start.addr()..start.addr() + len;
-        Ok(Self { region, addresses, local_key, _device: device.clone() })
-    }
-
-    pub fn remote_key(&self) -> u32 {
-        // SAFETY: the object lives as long as `self`, and its keys never change.
-        unsafe { (*self.region.as_ptr()).rkey }
     }
 }

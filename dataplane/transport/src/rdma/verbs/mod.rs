@@ -1,16 +1,18 @@
-//! The verbs, behind safe owners. All of this crate's `unsafe` is here.
+//! The verbs, behind safe owners.
 //!
 //! Each owner keeps alive what its resource depends on. libibverbs is thread-safe.
 
 mod device;
 mod queue_pair;
+mod registration;
 
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
-pub use device::{Device, Registration, open_devices};
+pub use device::{Device, open_devices};
 pub use queue_pair::QueuePair;
+pub use registration::Registration;
 
 /// For the verbs that return an errno. A few providers negate it.
 fn check(errno: c_int) -> io::Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,11 +11,11 @@ use std::{io, mem, ptr};
 
 use rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use tierline_memory::View;
 use tierline_proto::limits::BLOCK_BYTES;
 
-use super::{Device, Owned, Registration, check, doing};
+use super::{Device, Owned, check, doing};
 use crate::limits::STRIPE_BYTES;
+use crate::rdma::lanes::Stripe;
 use crate::wire::{Endpoint, LinkLayer, PortAddress};
 
 /// A whole block can be in flight on one queue pair.
@@ -33,7 +34,7 @@ pub struct QueuePair {
     completions: Owned<sys::ibv_cq>,
     channel: Owned<sys::ibv_comp_channel>,
     /// Oldest first, which is the order in which writes complete.
-    in_flight: VecDeque<(Arc<Registration>, View)>,
+    in_flight: VecDeque<Stripe>,
     endpoint: Endpoint,
     port: u8,
     gid_index: u8,
@@ -130,23 +131,17 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Starts to write `bytes`, which lie in `registration`, to `address` at the peer.
-    pub fn post_write(
-        &mut self,
-        registration: &Arc<Registration>,
-        bytes: View,
-        address: u64,
-        key: u32,
-    ) -> io::Result<()> {
-        let (start, registered) = (bytes.as_ptr().addr(), &registration.addresses);
-        if start < registered.start || start + bytes.len() > registered.end {
+    /// Starts to write `stripe` to `address` at the peer.
+    pub fn post_write(&mut self, stripe: Stripe, address: u64, key: u32) -> io::Result<()> {
+        let Stripe { registration, addresses: Range { start, end }, .. } = &stripe;
+        if *start < registration.addresses.start || *end > registration.addresses.end {
             return Err(io::Error::other("the bytes to send are not registered"));
         }
         if self.in_flight.len() == DEPTH {
             return Err(io::Error::other("more than a block is in flight"));
         }
-        let length = u32::try_from(bytes.len()).map_err(io::Error::other)?;
-        let mut source = sys::ibv_sge { addr: start as u64, length, lkey: registration.local_key };
+        let length = u32::try_from(end - start).map_err(io::Error::other)?;
+        let mut source = sys::ibv_sge { addr: *start, length, lkey: registration.local_key };
         // SAFETY: zero is a valid value of each field, and the request is copied by the call. The
         // bytes and their registration are held until it completes or the queue pair is gone.
         check(unsafe {
@@ -157,7 +152,7 @@ impl QueuePair {
             sys::ibv_post_send(self.pair.as_ptr(), &mut request, &mut ptr::null_mut())
         })
         .map_err(doing("post a write"))?;
-        self.in_flight.push_back((registration.clone(), bytes));
+        self.in_flight.push_back(stripe);
         Ok(())
     }
 
