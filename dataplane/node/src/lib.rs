@@ -21,10 +21,12 @@ mod members;
 mod patience;
 mod pending;
 mod session;
+mod throttle;
 mod volume;
 mod workers;
 
 pub use agent::{Agent, AgentConfig, PassthroughCounters};
 pub use error::{Error, Result, StartError};
+pub use throttle::Throttle;
 pub use tierline_transport::{Access, Memory, PortChoice, Span, Tenant, Window};
 pub use volume::{Found, KernelCache, Lent, Placed, ReadBytes, Volume};

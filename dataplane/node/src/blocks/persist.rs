@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::thread;
 
 use tierline_proto::{BlockId, BlockInfo, NodeId, PeerCommand, VolumeSpec};
+use tierline_store::StoreError;
 
 use super::{Blocks, may_pass};
 use crate::patience::{self, Patience};
-use crate::{Error, Result};
+use crate::{Error, Result, Throttle};
 
 /// Bounds the threads that one fsync starts.
 const HOLDERS_AT_ONCE: usize = 16;
@@ -22,6 +23,16 @@ impl Blocks {
     /// Waits for every holder that is up. Succeeds if each block is then durable on as many nodes
     /// as the volume requires.
     pub fn persist(&self, blocks: &[BlockInfo], spec: &VolumeSpec) -> Result<()> {
+        match self.persist_together(blocks, spec) {
+            // One bad copy fails its holder's whole share, though each block may have a good one.
+            Err(Error::Lost { .. }) if blocks.len() > 1 => blocks
+                .chunks(blocks.len().div_ceil(2))
+                .try_for_each(|half| self.persist(half, spec)),
+            outcome => outcome,
+        }
+    }
+
+    fn persist_together(&self, blocks: &[BlockInfo], spec: &VolumeSpec) -> Result<()> {
         let mut shares = BTreeMap::<NodeId, Vec<BlockId>>::new();
         for block in blocks {
             block.holders.iter().for_each(|node| shares.entry(*node).or_default().push(block.id));
@@ -52,7 +63,8 @@ impl Blocks {
                 }
                 Some(block) => Err(Error::Lost { block: block.id, reason }),
                 None => {
-                    if !failures.is_empty() {
+                    static SHORTFALLS: Throttle = Throttle::new();
+                    if !failures.is_empty() && SHORTFALLS.admits() {
                         tracing::warn!("synced fewer copies than were written: {reason}");
                     }
                     Ok(())
@@ -84,7 +96,10 @@ impl Blocks {
 
     fn ask_holder(&self, node: NodeId, blocks: &[BlockId]) -> Result<(), Failure> {
         if node == self.node() {
-            let failed = |error| Failure { reason: format!("this node: {error}"), may_pass: false };
+            let failed = |error| Failure {
+                may_pass: !matches!(error, StoreError::Missing | StoreError::Damaged),
+                reason: format!("this node: {error}"),
+            };
             return self.store.persist(blocks).map_err(failed);
         }
         let Some(peer) = self.members.get(node).filter(|peer| peer.up) else {

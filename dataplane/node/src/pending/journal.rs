@@ -22,37 +22,61 @@ pub enum Record {
     Appended(RequestId),
 }
 
-/// Shared with the threads that copy the file's blocks. It has a file only while it has records.
+/// Shared with the threads that copy the file's blocks.
 pub struct WriteJournal {
     path: PathBuf,
-    file: Mutex<Option<Journal<Record>>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// There is a file only while there are records.
+    file: Option<Journal<Record>>,
+    /// Its `Stored` records, some of which the writer has yet to hear of.
+    stored: Vec<Record>,
+}
+
+fn is_stored(record: &Record) -> bool {
+    matches!(record, Record::Stored(_))
 }
 
 impl WriteJournal {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, file: Mutex::new(None) }
+        Self { path, state: Mutex::default() }
     }
 
     pub fn replay(&self) -> Result<Vec<Record>, StoreError> {
         let (journal, records) = Journal::open(&self.path)?;
-        *self.file.lock() = Some(journal);
+        let stored = records.iter().filter(|record| is_stored(record)).cloned().collect();
+        *self.state.lock() = State { file: Some(journal), stored };
         Ok(records)
     }
 
     pub fn append(&self, record: &Record) -> Result<(), StoreError> {
-        let mut file = self.file.lock();
-        match &mut *file {
-            Some(journal) => journal.append(record),
-            None => file.insert(Journal::open(&self.path)?.0).append(record),
+        let mut state = self.state.lock();
+        match &mut state.file {
+            Some(journal) => journal.append(record)?,
+            None => state.file.insert(Journal::open(&self.path)?.0).append(record)?,
         }
+        state.stored.extend(is_stored(record).then(|| record.clone()));
+        Ok(())
+    }
+
+    /// Puts `summary` in the place of every record but the `Stored` ones.
+    pub fn condense(&self, summary: [Record; 2]) -> Result<(), StoreError> {
+        let State { file, stored } = &mut *self.state.lock();
+        let records = summary.into_iter().chain(stored.iter().cloned());
+        file.as_mut().map_or(Ok(()), |journal| journal.rewrite(records))
     }
 
     /// Forgets every record, and keeps `last` in their place.
     pub fn reset(&self, last: Option<Record>) -> Result<(), StoreError> {
-        let mut file = self.file.lock();
-        match (&mut *file, last) {
-            (Some(journal), Some(last)) => journal.rewrite([last]),
-            _ => file.take().map_or(Ok(()), Journal::remove),
+        let mut state = self.state.lock();
+        match (&mut state.file, last) {
+            (Some(journal), Some(last)) => journal.rewrite([last])?,
+            _ => state.file.take().map_or(Ok(()), Journal::remove)?,
         }
+        state.stored.clear();
+        Ok(())
     }
 }

@@ -21,8 +21,9 @@ use crate::blocks::Blocks;
 use crate::extent_map::ExtentMap;
 use crate::{Error, Result};
 
-/// Bounds the journal of a file whose writes keep landing on the same few extents.
-const MAX_WRITES_PER_BATCH: usize = 65_536;
+/// A journal is condensed once it has this many more writes than its batch has extents and blocks.
+/// That keeps a log file's near 16 KiB, so that thousands fit in the agent's run folder.
+const SPARE_RECORDS: usize = 256;
 
 /// What one commit will publish.
 struct Batch {
@@ -30,6 +31,7 @@ struct Batch {
     append: bool,
     extents: ExtentMap,
     mtime: Timestamp,
+    /// The journal's records of writes.
     writes: usize,
     /// A commit may have been applied, so the batch must be committed as it is.
     frozen: bool,
@@ -71,7 +73,10 @@ impl Pending {
                     let span = spans.entry(extent.block).or_insert(extent.block_range());
                     *span = union(span, &extent.block_range());
                 }),
-                Record::Stored(block) => drop(stored.insert(block.id, block.clone())),
+                Record::Stored(block) => {
+                    spans.insert(block.id, block.span.clone());
+                    stored.insert(block.id, block.clone());
+                }
                 _ => {}
             }
             self.apply(record);
@@ -123,7 +128,6 @@ impl Pending {
         self.batch.as_ref().is_some_and(|batch| {
             batch.frozen
                 || batch.append != append
-                || batch.writes >= MAX_WRITES_PER_BATCH
                 || batch.extents.len().max(self.drafts.len()) >= EXTENTS_PER_COMMIT / 2
         })
     }
@@ -155,6 +159,7 @@ impl Pending {
         spec: &VolumeSpec,
     ) -> Result<()> {
         self.drafts.advance(spec)?;
+        self.condense_journal()?;
         let mut extents = Vec::new();
         while !bytes.is_empty() {
             let index = (offset / u64::from(BLOCK_BYTES)) as u32;
@@ -167,6 +172,19 @@ impl Pending {
             (offset, bytes) = (offset + u64::from(len), rest);
         }
         self.log(Record::Wrote { extents, at: Timestamp::now(), append })
+    }
+
+    fn condense_journal(&mut self) -> Result<()> {
+        let Some(batch) = &mut self.batch else { return Ok(()) };
+        if batch.writes >= batch.extents.len() + self.drafts.len() + SPARE_RECORDS {
+            let extents = batch.extents.iter().collect();
+            self.journal.condense([
+                Record::Begin { commit: batch.commit, append: batch.append },
+                Record::Wrote { extents, at: batch.mtime, append: self.last_append },
+            ])?;
+            batch.writes = 0;
+        }
+        Ok(())
     }
 
     fn block_for(&mut self, index: u32, range: Range<u32>, spec: &VolumeSpec) -> Result<BlockId> {

@@ -1,14 +1,24 @@
 //! What open files need done that no call asks for.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tierline_proto::Ino;
 use tierline_proto::limits::SESSION_TIMEOUT;
 
 use super::open_file::OpenFile;
 use super::{Mount, Volume};
-use crate::Result;
+use crate::{Error, Result, Throttle};
+
+/// Runs `chore` if its flag is set, and leaves it set if another try could succeed.
+fn when_due(flag: &AtomicBool, chore: impl FnOnce() -> Result<()>) -> Result<()> {
+    if !flag.swap(false, Ordering::AcqRel) {
+        return Ok(());
+    }
+    chore().inspect_err(|error: &Error| {
+        flag.fetch_or(!error.is_final(), Ordering::AcqRel);
+    })
+}
 
 impl Volume {
     /// Another node is changing the inode, and waits for this to return.
@@ -32,7 +42,7 @@ impl Volume {
         if let Ok(file) = self.file(ino)
             && file.has_unpublished()
         {
-            file.watched.store(true, Ordering::Release);
+            file.commit_due.store(true, Ordering::Release);
         }
     }
 
@@ -51,11 +61,11 @@ impl Volume {
             Mount::Serving(_) | Mount::Absent => drop(mount),
         }
         let due = self.open_files(|handles| {
-            let OpenFile { revoked, watched, .. } = &*handles.file;
+            let OpenFile { revoked, commit_due, .. } = &*handles.file;
             handles.is_unfinished()
                 || handles.file.is_untidy()
                 || revoked.load(Ordering::Acquire)
-                || watched.load(Ordering::Acquire)
+                || (handles.has_writers() && commit_due.load(Ordering::Acquire))
         });
         due.into_iter().for_each(|file| self.queue_chore(file));
     }
@@ -68,7 +78,10 @@ impl Volume {
         }
         let (volume, queued) = (self.clone(), file.clone());
         let chore = move || {
-            if let Err(error) = volume.tend(&queued) {
+            static FAILURES: Throttle = Throttle::new();
+            if let Err(error) = volume.tend(&queued)
+                && FAILURES.admits()
+            {
                 tracing::warn!(volume = %volume.id(), ino = queued.ino.0, "{error}");
             }
             queued.chore_queued.store(false, Ordering::Release);
@@ -79,17 +92,13 @@ impl Volume {
     }
 
     fn tend(&self, file: &OpenFile) -> Result<()> {
-        let watched = file.watched.swap(false, Ordering::AcqRel);
-        let revoked = file.revoked.swap(false, Ordering::AcqRel);
-        if !self.has_writers(file.ino) {
+        let refreshed = when_due(&file.revoked, || self.refresh(file));
+        if self.has_writers(file.ino) {
+            when_due(&file.commit_due, || self.flush(file.ino))?;
+        } else {
             self.finish(file)?;
-        } else if watched {
-            self.flush(file.ino)?;
         }
-        if revoked && self.file(file.ino).is_ok() {
-            self.refresh(file)?;
-        }
-        self.compact(file)
+        refreshed.and(self.compact(file))
     }
 
     /// Has the kernel drop the file's bytes if another node has changed them.

@@ -1,10 +1,11 @@
 //! Publishes a file's pending writes, and makes them durable.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 
 use tierline_proto::limits::EXTENTS_PER_COMMIT;
 use tierline_proto::{
-    BlockInfo, Change, Changed, Commit, CommitMode, FileKind, Ino, Layout, MetaError, Request,
+    Attr, BlockInfo, Change, Changed, Commit, CommitMode, FileKind, Ino, Layout, MetaError, Request,
 };
 
 use super::metadata::checked_page;
@@ -14,10 +15,26 @@ use crate::cache::Fact;
 use crate::pending::{Pending, Unpublished};
 use crate::{Error, Result};
 
+const PAGE_BYTES: u64 = 4096;
+
 /// The blocks that the commit's extents name. The meta server frees the rest.
 fn blocks_in_use(commit: &Commit) -> Vec<BlockInfo> {
     let named: HashSet<_> = commit.extents.iter().map(|extent| extent.block).collect();
     commit.blocks.iter().filter(|block| named.contains(&block.id)).cloned().collect()
+}
+
+/// The blocks that must be on NVMe before the commit, or a power cut could take durable bytes with
+/// them: an overwrite frees what it replaces, and a page can only be read whole.
+fn needed_by_older_bytes(commit: &Commit, used: &[BlockInfo], before: &Attr) -> Vec<BlockInfo> {
+    let Some(first) = commit.extents.first().filter(|_| before.allocated > 0) else {
+        return Vec::new();
+    };
+    let appends = matches!(commit.mode, CommitMode::Append { .. });
+    let start = if appends { before.size } else { first.offset };
+    let overwrites = start < before.size;
+    let shares_a_page = start < before.size.next_multiple_of(PAGE_BYTES);
+    let needed = |block: &&BlockInfo| overwrites || (shares_a_page && block.id == first.block);
+    used.iter().filter(needed).cloned().collect()
 }
 
 /// The file's whole map, if the commit left no other extent in it.
@@ -61,32 +78,26 @@ impl Volume {
             return pending.committed();
         }
         let used = blocks_in_use(&commit);
-        // The commit frees the bytes that it replaces, which may be the only ones on NVMe.
-        if self.overwrites(&commit)? {
-            self.blocks().persist(&used, &spec)?;
-        }
+        let before = self.committed_attr(file.ino)?;
+        self.blocks().persist(&needed_by_older_bytes(&commit, &used, &before), &spec)?;
         let facts = |changed: &Changed| whole_map(&commit, changed).into_iter().collect();
         let changed =
             self.change(id, &Change::Commit(commit.clone()), facts).inspect_err(|error| {
                 if matches!(error, Error::Meta(_)) {
                     pending.thaw();
+                } else {
+                    file.commit_due.store(true, Ordering::Release);
                 }
             })?;
         if let Some(attr) = changed.attrs.first() {
             file.committed(attr.data_version, &used);
+            self.quota()
+                .charge_unlinked(file.ino, if attr.nlink == 0 { attr.allocated } else { 0 });
             file.untidy.lock().extend(compact::windows_to_check(&commit, attr));
         }
         pending.committed()?;
         self.summarise(file, pending);
         Ok(())
-    }
-
-    fn overwrites(&self, commit: &Commit) -> Result<bool> {
-        let attr = self.committed_attr(commit.ino)?;
-        let first = commit.extents.first().map_or(u64::MAX, |extent| extent.offset);
-        Ok(!matches!(commit.mode, CommitMode::Append { .. })
-            && attr.allocated > 0
-            && first < attr.size)
     }
 
     pub(super) fn discard(&self, blocks: Vec<BlockInfo>) -> Result<()> {

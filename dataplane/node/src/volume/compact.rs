@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use tierline_proto::limits::BLOCK_BYTES;
 use tierline_proto::{
-    Attr, BlockId, BlockInfo, Change, Commit, CommitMode, Extent, MetaError, SegmentId,
+    Attr, BlockId, BlockInfo, Change, Commit, CommitMode, Extent, Ino, MetaError, SegmentId,
 };
 
 use super::Volume;
@@ -23,6 +23,15 @@ const WINDOW: u64 = BLOCK_BYTES as u64;
 const SPARE_EXTENTS: usize = 64;
 /// Or when its blocks hold twice the bytes that one block would, and this many more.
 const SPARE_BYTES: usize = 256 << 10;
+
+/// Lets other files' chores have the thread.
+const REWRITES_PER_TURN: usize = 16;
+
+struct Window {
+    data_version: u64,
+    extents: Vec<Extent>,
+    sources: HashMap<BlockId, BlockInfo>,
+}
 
 /// The windows that a commit may have left untidy, given the file's attributes after it.
 pub fn windows_to_check(commit: &Commit, attr: &Attr) -> Vec<u32> {
@@ -48,41 +57,45 @@ fn is_worth_rewriting(extents: &[Extent], blocks: &HashMap<BlockId, BlockInfo>) 
 impl Volume {
     /// Tidies the windows that this node's commits have touched since the last call.
     pub(super) fn compact(&self, file: &OpenFile) -> Result<()> {
-        let untidy = std::mem::take(&mut *file.untidy.lock());
-        for window in untidy {
+        let mut rewritten = 0;
+        while rewritten < REWRITES_PER_TURN {
+            let Some(window) = file.untidy.lock().pop_first() else { break };
             // One window at a time, so that a writer waits little.
             match self.with_pending(file, |pending| self.compact_window(file, pending, window)) {
-                // Whoever has changed the file meanwhile may not have touched this window.
-                Err(Error::Meta(MetaError::Outdated)) => drop(file.untidy.lock().insert(window)),
-                outcome => outcome?,
+                // Whoever has changed the window meanwhile tidies it.
+                Err(Error::Meta(MetaError::Outdated)) => rewritten += 1,
+                Err(Error::Meta(MetaError::Stale)) => file.untidy.lock().clear(),
+                outcome => rewritten += usize::from(outcome?),
             }
         }
         Ok(())
     }
 
-    /// `_writes` is held so that this node commits nothing meanwhile.
-    fn compact_window(&self, file: &OpenFile, _writes: &mut Pending, index: u32) -> Result<()> {
-        let data_version = self.committed_attr(file.ino)?.data_version;
-        let window = u64::from(index) * WINDOW..(u64::from(index) + 1) * WINDOW;
+    fn window(&self, ino: Ino, index: u32) -> Result<Window> {
+        let data_version = self.committed_attr(ino)?.data_version;
+        let range = u64::from(index) * WINDOW..(u64::from(index) + 1) * WINDOW;
         let (mut extents, mut sources) = (Vec::new(), HashMap::new());
-        self.walk(file.ino, window, |extent, block| {
+        self.walk(ino, range, |extent, block| {
             extents.push(extent);
             sources.entry(block.id).or_insert_with(|| block.clone());
             Ok(true)
         })?;
-        if !is_worth_rewriting(&extents, &sources) {
-            return Ok(());
+        Ok(Window { data_version, extents, sources })
+    }
+
+    /// Returns whether it rewrote. `_writes` is held so that this node commits nothing meanwhile.
+    fn compact_window(&self, file: &OpenFile, _writes: &mut Pending, index: u32) -> Result<bool> {
+        let Window { extents: old, sources, .. } = self.window(file.ino, index)?;
+        if !is_worth_rewriting(&old, &sources) {
+            return Ok(false);
         }
         let id = BlockId { volume: self.id(), segment: SegmentId::random()?, index };
-        let (sealed, extents) = self.gather(id, &extents, &sources)?;
+        let (sealed, extents) = self.gather(id, &old, &sources)?;
         let (spec, mut holders) = (self.quota().spec(), Vec::new());
-        let replicated = self.blocks().replicate(&sealed, &spec, &mut holders);
+        let replicated = self.blocks().replicate(&sealed, &spec, &mut holders, true);
         let block = BlockInfo { id, span: sealed.span, holders };
         self.blocks().release_spool(&block)?;
         let blocks = vec![block];
-        let mode = CommitMode::Rewrite { data_version };
-        let change =
-            Change::Commit(Commit { ino: file.ino, extents, blocks: blocks.clone(), mode });
         // The new copies replace old ones, so they must be as many and as durable.
         let copies = sources.values().map(|source| source.holders.len()).max().unwrap_or(0);
         let outcome = replicated.and_then(|block| {
@@ -90,12 +103,19 @@ impl Volume {
                 return Err(Error::ClusterFull);
             }
             self.blocks().persist(&blocks, &spec)?;
-            self.plain_change(self.session().next_request(), &change)
+            // Other nodes may have been writing to other parts of the file all the while.
+            let Window { data_version, extents: current, .. } = self.window(file.ino, index)?;
+            if current != old {
+                return Err(MetaError::Outdated.into());
+            }
+            let mode = CommitMode::Rewrite { data_version };
+            let commit = Commit { ino: file.ino, extents, blocks: blocks.clone(), mode };
+            self.plain_change(self.session().next_request(), &Change::Commit(commit))
         });
         match outcome {
             Ok(changed) => {
                 changed.attrs.first().inspect(|attr| file.committed(attr.data_version, &[]));
-                Ok(())
+                Ok(true)
             }
             Err(error) => self.discard(blocks).and(Err(error)),
         }

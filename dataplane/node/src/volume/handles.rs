@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tierline_proto::limits::MAX_OPEN_FILES;
-use tierline_proto::{Attr, Ino, Mounted};
+use tierline_proto::{Attr, Ino, Mounted, Query};
 
 use super::open_file::OpenFile;
 use super::{Mount, Volume};
 use crate::pending::Pending;
+use crate::session::answer;
 use crate::{Error, Result};
 
 pub struct Handles {
@@ -73,6 +74,17 @@ impl Volume {
         }
     }
 
+    /// Fetches what other nodes have written to a file that looks empty. Libraries leave files open
+    /// when they are done with them, and their readers would otherwise find nothing there.
+    pub fn gather_if_empty(&self, ino: Ino) -> Result<()> {
+        if self.attr(ino)?.attr.size == 0 {
+            for writer in answer!(self.query(&Query::Writers(ino))?.1, Writers)? {
+                self.blocks().ask_to_publish(writer, self.id(), ino);
+            }
+        }
+        Ok(())
+    }
+
     /// Counts a handle that an earlier agent opened.
     pub fn reopen(&self, ino: Ino, writable: bool) {
         self.enter(ino, 1, writable.into()).revoked.store(true, Ordering::Release);
@@ -101,6 +113,7 @@ impl Volume {
             }
             let outcome = self.commit_what_fits(file, pending);
             pending.rest()?;
+            self.quota().charge_unlinked(file.ino, 0);
             let mut files = self.0.files.lock();
             let unused = |h: &Handles| h.all == 0 && std::ptr::eq(&*h.file, file);
             if pending.is_empty() && !file.is_untidy() && files.get(&file.ino).is_some_and(unused) {
@@ -122,7 +135,11 @@ impl Volume {
         for entry in fs::read_dir(self.journals())? {
             let entry = entry?;
             match entry.file_name().to_str().and_then(|name| name.parse().ok()) {
-                Some(ino) => self.with_pending(&self.enter(Ino(ino), 0, 0), Pending::recover)?,
+                Some(ino) => {
+                    let file = self.enter(Ino(ino), 0, 0);
+                    file.commit_due.store(true, Ordering::Release);
+                    self.with_pending(&file, Pending::recover)?;
+                }
                 // What an interrupted rewrite left; the journal itself is whole.
                 None => fs::remove_file(entry.path())?,
             }

@@ -97,7 +97,7 @@ impl Volume {
             }
         }
         self.session().cache().changed(stamp, inodes);
-        self.quota().changed(changed.used);
+        self.quota().changed(changed.used, &changed.attrs);
         Ok(changed)
     }
 
@@ -144,7 +144,12 @@ impl Volume {
         if !page.covers.contains(&offset) {
             return Err(Error::UnexpectedReply);
         }
-        self.session().cache().learn(stamp, self.key(ino), [Fact::Page(page.clone())]);
+        let (key, mut cache) = (self.key(ino), self.session().cache());
+        if cache.attr(key, Instant::now()).is_some_and(|a| a.data_version != page.data_version) {
+            // The revocation is on its way.
+            cache.forget(key);
+        }
+        cache.learn(stamp, key, [Fact::Page(page.clone())]);
         Ok(page)
     }
 

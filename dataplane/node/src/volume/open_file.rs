@@ -29,8 +29,9 @@ pub struct OpenFile {
     pub refreshing: Mutex<()>,
     /// The lease on the file was revoked, so another node may have written to it.
     pub revoked: AtomicBool,
-    /// Another node is looking at the file, and should see the pending writes.
-    pub watched: AtomicBool,
+    /// The pending writes cannot wait for `close`: another node is looking at the file, or their
+    /// commit may have been applied, and must be repeated while the meta server remembers it.
+    pub commit_due: AtomicBool,
     pub chore_queued: AtomicBool,
 }
 
@@ -46,7 +47,7 @@ impl OpenFile {
             cached_version: AtomicU64::new(UNKNOWN),
             refreshing: Mutex::new(()),
             revoked: AtomicBool::new(false),
-            watched: AtomicBool::new(false),
+            commit_due: AtomicBool::new(false),
             chore_queued: AtomicBool::new(false),
         }
     }

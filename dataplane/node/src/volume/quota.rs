@@ -2,10 +2,11 @@
 //!
 //! The meta server has the last word, at the commit.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tierline_proto::{VolumeInfo, VolumeSpec};
+use tierline_proto::{Attr, Ino, VolumeInfo, VolumeSpec};
 
 pub struct Quota(Mutex<State>);
 
@@ -14,8 +15,20 @@ struct State {
     spec: Arc<VolumeSpec>,
     /// Bytes written on this node and not yet committed.
     unpublished: u64,
+    /// What this node's writers have stored in files with no name, which the meta server does not
+    /// count, so that deleting makes room at once.
+    unlinked: HashMap<Ino, u64>,
     /// Counts this node's changes, each of which outdates the figures that are on their way.
     changes: u64,
+}
+
+impl State {
+    fn used(&self) -> u64 {
+        self.unlinked
+            .values()
+            .fold(self.info.used, |sum, bytes| sum.saturating_add(*bytes))
+            .saturating_add(self.unpublished)
+    }
 }
 
 impl Quota {
@@ -24,6 +37,7 @@ impl Quota {
             spec: Arc::new(info.spec.clone()),
             info,
             unpublished: 0,
+            unlinked: HashMap::new(),
             changes: 0,
         }))
     }
@@ -32,15 +46,15 @@ impl Quota {
         self.0.lock().spec.clone()
     }
 
-    /// Counts the unpublished bytes as used.
+    /// Also counts the bytes that only this node knows of.
     pub fn info(&self) -> VolumeInfo {
         let state = self.0.lock();
-        VolumeInfo { used: state.info.used.saturating_add(state.unpublished), ..state.info.clone() }
+        VolumeInfo { used: state.used(), ..state.info.clone() }
     }
 
     pub fn has_room(&self, bytes: u64) -> bool {
         let state = self.0.lock();
-        state.info.used.saturating_add(state.unpublished + bytes) <= state.spec.capacity
+        state.used().saturating_add(bytes) <= state.spec.capacity
     }
 
     /// To be taken before asking for what [`Self::refresh`] is given.
@@ -56,8 +70,21 @@ impl Quota {
         (state.spec, state.info) = (Arc::new(info.spec.clone()), info);
     }
 
-    pub fn changed(&self, used: u64) {
+    pub fn charge_unlinked(&self, ino: Ino, bytes: u64) {
+        let unlinked = &mut self.0.lock().unlinked;
+        if bytes > 0 {
+            unlinked.insert(ino, bytes)
+        } else {
+            unlinked.remove(&ino)
+        };
+    }
+
+    pub fn changed(&self, used: u64, attrs: &[Attr]) {
         let mut state = self.0.lock();
+        for attr in attrs {
+            let bytes = if attr.nlink == 0 { attr.allocated } else { 0 };
+            state.unlinked.entry(attr.ino).and_modify(|charged| *charged = bytes);
+        }
         (state.info.used, state.changes) = (used, state.changes + 1);
     }
 

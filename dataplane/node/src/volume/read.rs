@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 
 use tierline_memory::View;
 use tierline_proto::limits::PASSTHROUGH_MIN_BYTES;
-use tierline_proto::{Extent, Ino, Query};
+use tierline_proto::{Attr, Extent, Ino, MetaError, Query};
 
 use super::Volume;
 use super::open_file::OpenFile;
@@ -54,6 +54,9 @@ impl Volume {
             let data_version = self.committed_attr(ino)?.data_version;
             let error = match self.read_once(&file, wanted.clone()) {
                 Err(error @ (Error::Lost { .. } | Error::Unreachable { .. })) => error,
+                Err(Error::Meta(MetaError::Outdated)) if patience.wait(patience::FOR_PEER) => {
+                    continue;
+                }
                 outcome => return outcome,
             };
             // The block may be gone because another node has overwritten it.
@@ -68,8 +71,12 @@ impl Volume {
 
     fn read_once(&self, file: &OpenFile, wanted: Range<u64>) -> Result<ReadBytes> {
         if !file.has_unpublished() {
-            let size = self.committed_attr(file.ino)?.size;
-            return self.read_committed(file, wanted.start.min(size)..wanted.end.min(size));
+            let Attr { size, data_version, .. } = self.committed_attr(file.ino)?;
+            return self.read_committed(
+                file,
+                wanted.start.min(size)..wanted.end.min(size),
+                data_version,
+            );
         }
         self.with_pending(file, |pending| {
             if pending.is_appending() {
@@ -77,16 +84,17 @@ impl Volume {
                 self.commit(file, pending)?;
             }
             let pending_end = pending.unpublished().map_or(0, |unpublished| unpublished.end);
-            let size = self.committed_attr(file.ino)?.size.max(pending_end);
+            let Attr { size, data_version, .. } = self.committed_attr(file.ino)?;
+            let size = size.max(pending_end);
             let range = wanted.start.min(size)..wanted.end.min(size);
             let extents = pending.extents_within(range.clone());
             if extents.is_empty() {
-                return self.read_committed(file, range);
+                return self.read_committed(file, range, data_version);
             }
             let covered: u64 = extents.iter().map(|extent| u64::from(extent.len)).sum();
             let mut bytes = match range.end - range.start {
                 len if len == covered => vec![0; len as usize],
-                _ => self.read_committed(file, range.clone())?.to_vec(),
+                _ => self.read_committed(file, range.clone(), data_version)?.to_vec(),
             };
             for extent in &extents {
                 pending.read(extent, place(&mut bytes, &range, extent), &self.quota().spec())?;
@@ -95,8 +103,14 @@ impl Volume {
         })
     }
 
-    /// All of `range`, with zeros where no extent lies.
-    fn read_committed(&self, file: &OpenFile, range: Range<u64>) -> Result<ReadBytes> {
+    /// All of `range`, with zeros where no extent lies. Those are true only while the file is at
+    /// the `data_version` whose size gave the range: it may have been truncated since.
+    fn read_committed(
+        &self,
+        file: &OpenFile,
+        range: Range<u64>,
+        data_version: u64,
+    ) -> Result<ReadBytes> {
         let len = (range.end - range.start) as usize;
         let policy = self.blocks().members.policy(&self.quota().spec());
         let advice = file.pattern.lock().observe(&range);
@@ -106,11 +120,12 @@ impl Volume {
             }
             Ok(true)
         })?;
-        let (mut whole, mut gathered) = (None, Vec::new());
+        let (mut whole, mut gathered, mut covered) = (None, Vec::new(), 0);
         self.walk(file.ino, range.clone(), |extent, block| {
             // A read that is stitched from scraps says nothing about the rest of their blocks.
             let appetite = if is_most_of(&extent, len) { advice.appetite } else { Appetite::Part };
             let view = self.blocks().read(block, extent.block_range(), appetite, &policy)?;
+            covered += view.len();
             if view.len() == len {
                 whole = Some(view);
             } else {
@@ -119,6 +134,9 @@ impl Volume {
             }
             Ok(true)
         })?;
+        if covered < len && self.committed_attr(file.ino)?.data_version != data_version {
+            return Err(MetaError::Outdated.into());
+        }
         Ok(whole.map_or_else(
             || {
                 gathered.resize(len, 0);
@@ -150,14 +168,25 @@ impl Volume {
     /// The file for passthrough, if it is large, was written once, is wholly in this node's DRAM,
     /// and is open for writing nowhere.
     pub fn lend(&self, ino: Ino) -> Option<Lent> {
-        // An ordinary open follows, and meets the same fault.
-        self.try_lend(ino).inspect_err(|error| tracing::debug!("not lent: {error}")).ok()?
+        self.lend_from(ino, PASSTHROUGH_MIN_BYTES)
     }
 
-    fn try_lend(&self, ino: Ino) -> Result<Option<Lent>> {
+    /// As [`Self::lend`], for a caller that maps the file and so gains at any size.
+    pub fn lend_any_size(&self, ino: Ino) -> Option<Lent> {
+        self.lend_from(ino, 1)
+    }
+
+    fn lend_from(&self, ino: Ino, least_bytes: u64) -> Option<Lent> {
+        // An ordinary read follows, and meets the same fault.
+        self.try_lend(ino, least_bytes)
+            .inspect_err(|error| tracing::debug!("not lent: {error}"))
+            .ok()?
+    }
+
+    fn try_lend(&self, ino: Ino, least_bytes: u64) -> Result<Option<Lent>> {
         let attr = self.committed_attr(ino)?;
         if !self.quota().spec().passthrough
-            || attr.size < PASSTHROUGH_MIN_BYTES
+            || attr.size < least_bytes
             || attr.allocated != attr.size
             || self.has_writers(ino)
             || self.file(ino).is_ok_and(|file| file.has_unpublished())

@@ -31,13 +31,17 @@ impl Volume {
 
     fn accept(&self, ino: Ino, position: Position, bytes: &[u8]) -> Result<()> {
         let file = self.file(ino)?;
-        let mut patience = Patience::new();
+        let (mut patience, mut settled) = (Patience::new(), false);
         loop {
             match self
                 .with_pending(&file, |pending| self.try_accept(&file, pending, position, bytes))
             {
                 Err(Error::Store(StoreError::NoRoom)) if patience.wait(patience::FOR_ROOM) => {
                     self.empty_spool();
+                }
+                // Other files' pending overwrites count as growth until they are committed.
+                Err(Error::Meta(MetaError::NoSpace)) if !std::mem::replace(&mut settled, true) => {
+                    self.commit_all();
                 }
                 outcome => return outcome,
             }
@@ -88,6 +92,14 @@ impl Volume {
             Ok(())
         } else {
             Err(MetaError::NoSpace.into())
+        }
+    }
+
+    fn commit_all(&self) {
+        for file in self.open_files(|handles| handles.file.has_unpublished()) {
+            if let Err(error) = self.flush(file.ino) {
+                tracing::debug!(ino = file.ino.0, "its writer will be told: {error}");
+            }
         }
     }
 
