@@ -33,7 +33,6 @@ impl Error {
         Error { kind, message: message.into(), path: None }
     }
 
-    /// `action` completes "cannot ... PATH".
     pub(crate) fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
         let cause = cause.into();
         let kind = match cause.raw_os_error() {
@@ -41,6 +40,16 @@ impl Error {
             None if cause.kind() == io::ErrorKind::InvalidInput => ErrorKind::InvalidArgument,
             None => ErrorKind::Io(libc::EIO),
         };
+        Error::about(kind, action, path, cause)
+    }
+
+    /// `action` completes "cannot ... PATH".
+    pub(crate) fn about(
+        kind: ErrorKind,
+        action: &str,
+        path: &Path,
+        cause: impl fmt::Display,
+    ) -> Error {
         let message = format!("cannot {action} {}: {cause}", path.display());
         Error { kind, message, path: Some(path.to_owned()) }
     }

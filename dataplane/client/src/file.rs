@@ -9,22 +9,35 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{Error, ErrorKind, Mapping, PendingRead, Result, Route, Transfer, ordinary};
+use tierline_pod_proto::{Answer, Location, Refusal, Reply, Request};
 
-/// Bytes of a file, and the nodes that hold all of them.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Location {
-    pub range: Range<u64>,
-    pub nodes: Vec<String>,
+use crate::link::{self, Fault, Served};
+use crate::{Error, ErrorKind, Mapping, PendingRead, Result, Route, Transfer};
+
+/// Any number of threads, and a forked child, may use it at once.
+#[derive(Debug)]
+pub struct File(pub(crate) Arc<Open>);
+
+#[derive(Debug)]
+pub(crate) struct Open {
+    pub file: fs::File,
+    pub path: PathBuf,
+    on_volume: Option<Answer>,
 }
 
-#[derive(Debug)]
-pub struct File(Arc<Open>);
+impl Open {
+    /// `None` off a volume.
+    pub fn served(&self) -> Option<Served<'_>> {
+        self.on_volume.map(|answer| Served { file: &self.file, mount: answer.mount })
+    }
 
-#[derive(Debug)]
-struct Open {
-    file: fs::File,
-    path: PathBuf,
+    pub fn is_passthrough(&self) -> bool {
+        self.on_volume.is_some_and(|answer| answer.passthrough)
+    }
+
+    pub fn len(&self) -> Result<u64> {
+        Ok(self.file.metadata().map_err(|cause| Error::io("examine", &self.path, cause))?.len())
+    }
 }
 
 impl File {
@@ -47,7 +60,7 @@ impl File {
 
     fn open_with(path: &Path, options: &OpenOptions) -> Result<File> {
         let file = options.open(path).map_err(|cause| Error::io("open", path, cause))?;
-        Ok(File(Arc::new(Open { file, path: path.to_owned() })))
+        Ok(File(Arc::new(Open { on_volume: link::identify(&file), file, path: path.to_owned() })))
     }
 
     pub fn path(&self) -> &Path {
@@ -57,11 +70,11 @@ impl File {
     /// The size now.
     #[expect(clippy::len_without_is_empty)]
     pub fn len(&self) -> Result<u64> {
-        Ok(self.0.file.metadata().map_err(|cause| Error::io("examine", self.path(), cause))?.len())
+        self.0.len()
     }
 
     pub fn on_volume(&self) -> bool {
-        false
+        self.0.on_volume.is_some()
     }
 
     pub fn sync(&self) -> Result<()> {
@@ -101,14 +114,13 @@ impl File {
         if len == 0 {
             return Ok(Transfer::by(Route::Ordinary, 0));
         }
+        if let Some(target) = tierline_device::locate(target, len)? {
+            return self.0.read_to_device(offset, target);
+        }
         // SAFETY: the caller's promise.
         let buffer =
             unsafe { std::slice::from_raw_parts_mut(target.cast::<MaybeUninit<u8>>(), len) };
-        let read = ordinary::read_fully(&self.0.file, offset, buffer);
-        Ok(Transfer::by(
-            Route::Ordinary,
-            read.map_err(|cause| Error::io("read", self.path(), cause))?,
-        ))
+        self.0.read_to_host(offset, buffer)
     }
 
     /// # Safety
@@ -118,6 +130,9 @@ impl File {
         if len == 0 {
             return Ok(Transfer::by(Route::Ordinary, 0));
         }
+        if let Some(source) = tierline_device::locate(source, len)? {
+            return self.write_from_device(offset, source);
+        }
         // SAFETY: the caller's promise.
         self.write_at(offset, unsafe { std::slice::from_raw_parts(source, len) })
     }
@@ -125,16 +140,21 @@ impl File {
     /// # Safety
     /// As for [`File::read_raw`], until the result is waited for or dropped.
     pub unsafe fn read_raw_async(&self, offset: u64, target: *mut u8, len: usize) -> PendingRead {
-        let (file, address) = (File(self.0.clone()), target.expose_provenance());
+        let (open, address) = (self.0.clone(), target.expose_provenance());
         // SAFETY: the caller's promise.
         PendingRead::start(move || unsafe {
-            file.read_raw(offset, std::ptr::with_exposed_provenance_mut(address), len)
+            File(open).read_raw(offset, std::ptr::with_exposed_provenance_mut(address), len)
         })
     }
 
+    /// The whole file: in place if that is possible, or else a copy.
     pub fn map(&self) -> Result<Mapping> {
-        Mapping::of_file(&self.0.file, self.len()? as usize, Route::Ordinary)
-            .map_err(|cause| Error::io("map", self.path(), cause))
+        self.0.map()
+    }
+
+    /// As [`File::map`], but `None` where that would copy.
+    pub fn map_in_place(&self) -> Result<Option<Mapping>> {
+        Ok(self.0.map_in_place()?.ok())
     }
 
     /// Starts bringing `range` into this node's memory.
@@ -143,19 +163,45 @@ impl File {
         else {
             return Ok(());
         };
+        if let Some(served) = self.0.served() {
+            let request = |ticket| Request::Prefetch { ticket, range: range.clone() };
+            match served.call(|link| link.ask(&request(served.ticket()?))) {
+                Ok(_) => return Ok(()),
+                Err(fault @ Fault::Refused(Refusal::Failed { .. })) => {
+                    return Err(fault.into_error("prefetch", self.path()));
+                }
+                Err(_) => {}
+            }
+        }
         rustix::fs::fadvise(&self.0.file, range.start, Some(len), rustix::fs::Advice::WillNeed)
             .map_err(|cause| Error::io("prefetch", self.path(), cause))
     }
 
     /// Where the committed bytes are, in order. Empty off a volume.
     pub fn locate(&self) -> Result<Vec<Location>> {
-        Ok(Vec::new())
+        let (mut locations, mut next) = (Vec::new(), Some(0));
+        while let (Some(served), Some(from)) = (self.0.served(), next) {
+            let answer = served.call(|link| {
+                match link.ask(&Request::Locate { ticket: served.ticket()?, from })? {
+                    Reply::Locations { page, next } if next.is_none_or(|next| next > from) => {
+                        Ok((page, next))
+                    }
+                    _ => Err(Fault::unexpected()),
+                }
+            });
+            let (page, after) = answer.map_err(|fault| fault.into_error("locate", self.path()))?;
+            locations.extend(page);
+            next = after;
+        }
+        Ok(locations)
     }
 }
 
 /// The node that serves `path` to this process. `None` off a volume.
 pub fn node_name(path: impl AsRef<Path>) -> Result<Option<String>> {
-    File::open(path).map(|_| None)
+    let file = File::open(path)?;
+    let node = file.0.served().map(|served| served.call(|link| Ok(link.node.clone())));
+    node.transpose().map_err(|fault| fault.into_error("find the node of", file.path()))
 }
 
 fn check_request(offset: u64, memory: *const u8, len: usize) -> Result<()> {

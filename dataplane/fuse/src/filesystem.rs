@@ -19,6 +19,7 @@ use tierline_proto::{FileKind, Ino, LockFamily, LockMode, NewNode, Place, SetAtt
 use crate::attr::{Entry, file_attr, kind_of, permissions_of, timestamp};
 use crate::data::Write;
 use crate::failure::Result;
+use crate::library::{self, Control};
 use crate::locks::{Attempt, LAST_OFFSET, lock_of};
 use crate::mount::Mount;
 use crate::namespace::{new_node, place};
@@ -123,12 +124,16 @@ impl Filesystem for Front {
     }
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        serve!(self, reply, self.0.look_up(&place(parent, name)?)?,
-            entry => self.send_entry(req, &entry, reply));
+        let look_up = || match library::is_socket_name(name) {
+            true => Ok(library::socket_entry()),
+            false => self.0.look_up(&place(parent, name)?),
+        };
+        serve!(self, reply, look_up()?, entry => self.send_entry(req, &entry, reply));
     }
 
     fn forget(&self, _: &Request, node: INodeNo, _lookups: u64) {
         self.0.cache.forget(node.into());
+        self.0.folders.forget(ino(node));
     }
 
     fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -353,12 +358,13 @@ impl Filesystem for Front {
         self.set_lock(req, Attempt { node: node.into(), locker, lock }, kind, wait, reply);
     }
 
-    /// Programs ask every file whether it is a terminal.
     fn ioctl(
-        &self, _: &Request, _: INodeNo, _: FileHandle, _: IoctlFlags, _command: u32, _input: &[u8],
-        _output_size: u32, reply: ReplyIoctl,
+        &self, req: &Request, node: INodeNo, fh: FileHandle, flags: IoctlFlags, number: u32,
+        _input: &[u8], _output_size: u32, reply: ReplyIoctl,
     ) {
-        serve!(self, reply, (), () => reply.error(Errno::ENOTTY));
+        let fh = (!flags.contains(IoctlFlags::FUSE_IOCTL_DIR)).then_some(fh.0);
+        let control = Control { number, ino: ino(node), fh, asker: req.uid().zip(req.gid()) };
+        serve!(self, reply, self.0.ioctl(&control)?, answer => reply.ioctl(0, &answer.encode()));
     }
 
     fn fallocate(

@@ -28,6 +28,8 @@ pub struct Ledger {
     compact_at: u64,
     /// Handles that are likely to be gone soon, and by when.
     closing: HashMap<u64, Instant>,
+    /// Those among them whose FLUSH failed.
+    refused: HashSet<u64>,
 }
 
 impl Handles {
@@ -49,7 +51,8 @@ impl Handles {
             orphans.remove(&backing.id);
         }
         let compact_at = SMALL_JOURNAL_BYTES;
-        let ledger = Mutex::new(Ledger { table, journal, compact_at, closing: HashMap::new() });
+        let (closing, refused) = Default::default();
+        let ledger = Mutex::new(Ledger { table, journal, compact_at, closing, refused });
         Ok((Self { ledger, released: Condvar::new() }, orphans))
     }
 
@@ -59,6 +62,14 @@ impl Handles {
 
     pub fn note_flushed(&self, fh: u64) {
         self.lock().expect_release(fh, RELEASE_FOLLOWS_WITHIN);
+    }
+
+    pub fn note_refused(&self, fh: u64) {
+        let mut ledger = self.lock();
+        ledger.expect_release(fh, RELEASE_ENDS_WITHIN);
+        if ledger.closing.contains_key(&fh) {
+            ledger.refused.insert(fh);
+        }
     }
 
     pub fn note_releasing(&self, fh: u64) {
@@ -74,6 +85,7 @@ impl Handles {
             ledger.table.apply(Record::Released { fh });
         }
         ledger.closing.remove(&fh);
+        ledger.refused.remove(&fh);
         self.released.notify_all();
         let unused = ledger.table.backing(handle.node).is_none();
         handle.mode.backing().filter(|_| unused).map(|backing| backing.id)
@@ -89,6 +101,16 @@ impl Handles {
         {
             self.released.wait_until(&mut ledger, due);
         }
+    }
+
+    /// The RELEASE after a failed `close` gives up the writes that were not stored. An open that
+    /// overtook it would take them for part of the file, and read zeros there.
+    pub fn wait_for_refused(&self, ino: Ino) {
+        let pending = |ledger: &mut Ledger| {
+            !ledger.refused.is_empty()
+                && ledger.table.ordinary_handles(ino).any(|fh| ledger.refused.contains(&fh))
+        };
+        self.released.wait_while_for(&mut self.lock(), pending, RELEASE_ENDS_WITHIN);
     }
 }
 
@@ -126,7 +148,13 @@ mod tests {
 
     fn open_lent(handles: &Handles, fh: u64, id: u32) {
         let mode = Mode::Passthrough(Backing { id, data_version: 1 });
-        let handle = Handle { node: Node(id.into()), writable: false, mode, data_version: 1 };
+        let handle = Handle {
+            node: Node(id.into()),
+            readable: true,
+            writable: false,
+            mode,
+            data_version: 1,
+        };
         handles.lock().record(Record::Opened { fh, handle }).unwrap();
     }
 

@@ -1,15 +1,15 @@
 //! The mounts that one agent serves.
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use tierline_keeper::{Connection, MountHost, MountId};
+use tierline_keeper::{Binder, Connection, MountHost, MountId};
 use tierline_node::Agent;
 use tierline_proto::{NodeReport, VolumeInfo, VolumeSpec};
+use tierline_service::Service;
 
 use crate::device::{Device, SessionSlot};
 use crate::filesystem::Front;
@@ -21,6 +21,7 @@ use crate::mount::{Mount, StartError};
 /// Serves FUSE connections from an agent's volumes.
 pub struct Host {
     agent: Agent,
+    service: Arc<Service>,
     served: Mutex<HashMap<MountId, Served>>,
 }
 
@@ -31,7 +32,7 @@ pub struct Served {
 
 impl Host {
     pub fn new(agent: Agent) -> Self {
-        Self { agent, served: Mutex::default() }
+        Self { agent, service: Arc::default(), served: Mutex::default() }
     }
 
     /// The first step of a planned stop: finishes the requests in hand, and leaves later ones to
@@ -40,11 +41,11 @@ impl Host {
         hand_over(&self.served.lock().values().collect::<Vec<_>>())
     }
 
-    fn start(&self, connection: &Connection) -> Result<Served, StartError> {
+    fn start(&self, connection: &Arc<Connection>) -> Result<Served, StartError> {
         let init = Init::settle(connection)?;
-        let device = Device::resume(connection.device.as_fd())?;
+        let device = Device::resume(connection)?;
         journals::remove_stale(self.agent.run_dir(), &connection.record);
-        let mount = Arc::new(Mount::resume(&self.agent, connection, &init, device)?);
+        let mount = Arc::new(Mount::resume(&self.agent, &self.service, connection, &init, device)?);
         match run(&mount, &init) {
             Ok(slot) => Ok(Served { mount, slot }),
             Err(error) => {
@@ -81,8 +82,15 @@ impl MountHost for Host {
         Ok(())
     }
 
+    fn offer_binder(&self, id: MountId, binder: Binder) {
+        if let Some(served) = self.served.lock().get(&id) {
+            served.mount.library.bind_through(binder);
+        }
+    }
+
     fn retire(&self, id: MountId) -> Result<(), String> {
         let Some(Served { mount, .. }) = self.served.lock().remove(&id) else { return Ok(()) };
+        mount.library.close();
         mount.crew.dismiss();
         mount.waiters.interrupt_all();
         if !mount.crew.wait_until_idle(Instant::now() + DRAIN_WAIT) {

@@ -6,7 +6,7 @@
 //! Invariants:
 //! - A mount outlives its agent. Whatever the kernel remembers of a reply is in the connection's
 //!   notes or in the mount's journal before that reply is sent, and any request may come twice.
-//! - The kernel caches no name and no absence, so none ever has to be invalidated there.
+//! - The kernel trusts no name and no absence, so no change waits for one to be invalidated there.
 //! - All handles of one node id agree on passthrough and on its backing id.
 //! - No table is locked across a call on the agent, which may block for as long as the meta server
 //!   is away.
@@ -21,11 +21,13 @@ mod data;
 mod device;
 mod failure;
 mod filesystem;
+mod folders;
 mod hand_over;
 mod handles;
 mod host;
 mod init;
 mod journals;
+mod library;
 mod listing;
 mod locks;
 mod mount;

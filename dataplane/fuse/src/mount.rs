@@ -8,12 +8,14 @@ use std::time::Duration;
 use tierline_keeper::Connection;
 use tierline_node::{Agent, Found, KernelCache, Volume};
 use tierline_proto::{Ino, RequestId, VolumeId};
+use tierline_service::{MountService, Service};
 use tierline_store::StoreError;
 
 use crate::attr::Entry;
 use crate::cache::Cache;
 use crate::crew::Crew;
 use crate::device::Device;
+use crate::folders::Folders;
 use crate::handles::Handles;
 use crate::init::Init;
 use crate::journals;
@@ -43,9 +45,11 @@ pub struct Mount {
     pub crew: Crew,
     pub waiters: Waiters,
     pub leftovers: Leftovers,
+    pub folders: Folders,
+    pub library: Arc<MountService>,
     /// Whether the kernel takes backing files from this agent.
     pub can_lend: bool,
-    kernel_stream: u64,
+    pub kernel_stream: u64,
     own_stream: u64,
     own_serial: AtomicU64,
 }
@@ -54,6 +58,7 @@ impl Mount {
     /// Picks up where the last agent left off. A new mount is one with an empty journal.
     pub fn resume(
         agent: &Agent,
+        service: &Arc<Service>,
         connection: &Connection,
         init: &Init,
         device: Device,
@@ -80,6 +85,7 @@ impl Mount {
 
         Ok(Self {
             agent: agent.clone(),
+            library: MountService::new(Arc::clone(service), volume.clone()),
             volume,
             device,
             handles,
@@ -87,6 +93,7 @@ impl Mount {
             crew: Crew::new(),
             waiters: Waiters::default(),
             leftovers: Leftovers::default(),
+            folders: Folders::default(),
             can_lend,
             kernel_stream: record.id.0,
             own_stream,

@@ -8,10 +8,14 @@ use tierline_proto::{FileKind, Name, NewNode, Place, RenameMode, RequestId, SetA
 
 use crate::attr::{Entry, permissions_of, without_privileges};
 use crate::failure::{Failure, Result};
+use crate::library::{self, SOCKET};
 use crate::mount::Mount;
 use crate::node::Node;
 
 pub fn place(parent: fuser::INodeNo, name: &OsStr) -> Result<Place> {
+    if library::is_socket_name(name) {
+        return Err(Failure(libc::EPERM));
+    }
     Ok(Place { parent: Node::from(parent).ino(), name: Name::new(name.as_bytes())? })
 }
 
@@ -22,10 +26,15 @@ pub fn new_node(kind: FileKind, mode: u32, Owner { uid, gid }: Owner) -> NewNode
 
 impl Mount {
     pub fn look_up(&self, at: &Place) -> Result<Entry> {
-        Ok(self.entry(self.volume.lookup(at.parent, &at.name)?))
+        let found = self.volume.lookup(at.parent, &at.name)?;
+        self.follow_move(&found.attr, at);
+        Ok(self.entry(found))
     }
 
     pub fn attr(&self, node: Node) -> Result<Entry> {
+        if node == SOCKET {
+            return Ok(library::socket_entry());
+        }
         Ok(self.entry_at(node, self.volume.attr(node.ino())?))
     }
 
@@ -41,7 +50,12 @@ impl Mount {
     }
 
     pub fn make(&self, id: RequestId, at: Place, node: NewNode) -> Result<Entry> {
-        Ok(self.entry(self.volume.create(id, at.parent, Some(at.name), node)?))
+        if node.kind == FileKind::Socket && self.library.is_binding(at.name.as_bytes()) {
+            return Ok(library::socket_entry());
+        }
+        let found = self.volume.create(id, at.parent, Some(at.name.clone()), node)?;
+        self.folders.put(&found.attr, &at);
+        Ok(self.entry(found))
     }
 
     pub fn link(&self, id: RequestId, node: Node, at: Place) -> Result<Entry> {
@@ -55,7 +69,12 @@ impl Mount {
             _ if flags.is_empty() => RenameMode::Replace,
             _ => return Err(Failure(libc::EINVAL)),
         };
-        self.volume.rename(id, from, to, mode)?;
+        // A name that cannot be looked up fails the rename, or shows that it is a repeat.
+        let at = |place: &Place| self.volume.lookup(place.parent, &place.name).ok();
+        let (moved, swapped) = (at(&from), (mode == RenameMode::Exchange).then(|| at(&to)));
+        self.volume.rename(id, from.clone(), to.clone(), mode)?;
+        moved.inspect(|found| self.folders.put(&found.attr, &to));
+        swapped.flatten().inspect(|found| self.folders.put(&found.attr, &from));
         Ok(())
     }
 }

@@ -40,6 +40,10 @@ impl Mount {
             return Ok(resent);
         }
         let ino = open.node.ino();
+        self.handles.wait_for_refused(ino);
+        if !open.creating && open.flags & libc::O_ACCMODE != libc::O_WRONLY {
+            self.volume.gather_if_empty(ino)?;
+        }
         let attr = self.volume.open(ino, open.writable())?;
         let lent = if open.writable() || open.creating { None } else { self.lend(&attr) };
         let admitted = self.admit(open, attr.data_version, lent.as_ref());
@@ -96,7 +100,13 @@ impl Mount {
             Choice::Refuse => return Err(Failure(libc::ETXTBSY)),
             Choice::Bounce => return Err(Failure(libc::ESTALE)),
         };
-        let handle = Handle { node, writable, mode, data_version };
+        let handle = Handle {
+            node,
+            readable: open.flags & libc::O_ACCMODE != libc::O_WRONLY,
+            writable,
+            mode,
+            data_version,
+        };
         self.record_open(&mut ledger, open.fh, handle)
     }
 
@@ -127,8 +137,10 @@ impl Mount {
         self.cache.confirm(fh);
         let flushed = self.volume.flush(ino);
         let unlocked = self.unlock_owner(ino, owner);
-        self.handles.note_flushed(fh);
-        if flushed.is_err() {
+        if flushed.is_ok() {
+            self.handles.note_flushed(fh);
+        } else {
+            self.handles.note_refused(fh);
             // The page cache may hold bytes that were never stored.
             let handle = self.handles.lock().table.get(fh);
             handle.inspect(|handle| self.cache.forget(handle.node));
@@ -147,6 +159,8 @@ impl Mount {
         }
         if let Err(error) = self.volume.release(ino, handle.writable) {
             tracing::error!(%error, ?ino, "cannot commit a closed file");
+            self.cache.forget(handle.node);
+            self.cache.drop_attributes(ino);
         }
         if let Some(id) = self.handles.release(fh) {
             self.close_backing(id);

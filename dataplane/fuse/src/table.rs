@@ -48,6 +48,7 @@ impl Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Handle {
     pub node: Node,
+    pub readable: bool,
     pub writable: bool,
     pub mode: Mode,
     /// The file's, when it was opened.

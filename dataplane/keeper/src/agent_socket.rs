@@ -75,6 +75,7 @@ impl Drop for AgentSocket {
         if self.acceptor.take().is_some_and(|acceptor| acceptor.join().is_err()) {
             tracing::error!("the agent's socket had stopped on a panic");
         }
+        self.shared.registry.attendants.dismiss();
         for caller in self.shared.callers.lock().values() {
             if let Err(error) = caller.stream.shutdown(Shutdown::Both) {
                 tracing::debug!(%error, "a caller had already gone");
@@ -142,6 +143,14 @@ impl Shared {
                 reply(channel, &self.registry.serve(&entry))
             }
             Request::Retire(id) => reply(channel, &self.registry.retire(id)),
+            Request::Attend { keeper } => {
+                self.registry.attendants.add(keeper, channel);
+                Ok(())
+            }
+            Request::Relay { keeper } => {
+                self.registry.relay(&keeper).add(channel);
+                Ok(())
+            }
             Request::Link { keeper } => loop {
                 self.exchange(&keeper, &mut channel)?;
                 if let Some(caller) = self.callers.lock().get_mut(&caller) {

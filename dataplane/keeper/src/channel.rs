@@ -96,6 +96,14 @@ impl Channel {
         self.write_frame(message, &[]).map_err(Error::NoAnswer)
     }
 
+    pub fn send_with(
+        &mut self,
+        message: &impl Serialize,
+        descriptor: BorrowedFd,
+    ) -> Result<(), Error> {
+        self.write_frame(message, &[descriptor]).map_err(Error::NoAnswer)
+    }
+
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
         self.descriptors.clear();
         frame::read(self).map_err(Error::NoAnswer)
@@ -109,7 +117,7 @@ impl Channel {
     pub fn receive_connection(&mut self) -> Result<Connection, Error> {
         let record = self.receive()?;
         let [device, notes] = self.take_descriptors().map_err(Error::NoAnswer)?;
-        Ok(Connection { record, device, notes: notes.into() })
+        Ok(Connection { record, device, notes: notes.into(), relay: None })
     }
 
     pub fn send_connections(&mut self, connections: &[Arc<Connection>]) -> Result<(), Error> {

@@ -11,7 +11,9 @@ use tierline_proto::VolumeId;
 
 use crate::fusectl::AbortSwitch;
 use crate::link::{Contact, Link};
-use crate::{Connection, Error, Mount, MountRecord, Site, client, kernel, mount_table, touch};
+use crate::{
+    Connection, Error, Mount, MountRecord, Site, client, kernel, mount_table, relay, touch,
+};
 
 /// A dead mount fails at once, so only a live one takes this long to answer.
 const PROBE_DEADLINE: Duration = Duration::from_secs(2);
@@ -35,6 +37,12 @@ impl Keeper {
         let link = Arc::new(Link::new(agent_state.into(), name.into()));
         let running = link.clone();
         thread::spawn(move || running.run());
+        let attending = link.clone();
+        thread::spawn(move || crate::binding::attend(&attending));
+        for _ in 0..relay::LANES {
+            let link = link.clone();
+            thread::spawn(move || relay::run_lane(&link));
+        }
         Self { link }
     }
 

@@ -8,9 +8,10 @@
 //!   and whatever must enter one does so on a thread that can be left behind ([`touch`]).
 //! - Every wait has a deadline, and an unmount ends the connection whoever still uses it.
 //!
-//! This crate reads and writes no FUSE message, and does not know Kubernetes.
+//! This crate interprets no FUSE message, and does not know Kubernetes.
 
 mod agent_socket;
+mod binding;
 mod channel;
 mod client;
 mod connection;
@@ -23,9 +24,11 @@ mod link;
 mod mount_table;
 mod protocol;
 mod registry;
+mod relay;
 mod touch;
 
 pub use agent_socket::AgentSocket;
+pub use binding::Binder;
 pub use client::{ask_status, ask_volume};
 pub use connection::{Connection, MountId, MountRecord};
 pub use error::Error;

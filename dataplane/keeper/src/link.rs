@@ -58,6 +58,10 @@ impl Link {
         state.held.values().cloned().collect()
     }
 
+    pub fn connection(&self, id: MountId) -> Option<Arc<Connection>> {
+        self.state.lock().held.get(&id).cloned()
+    }
+
     pub fn hold(&self, connection: Arc<Connection>) {
         let mut state = self.state.lock();
         if !state.leaving.contains(&connection.record.id) {
@@ -86,6 +90,18 @@ impl Link {
         let mut state = self.state.lock();
         self.changed.wait_while_until(&mut state, |state| !enough(state.contact), deadline);
         state.contact
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state.lock().stopped
+    }
+
+    /// Pauses as between two tries, and until the agent is there. False once stopped.
+    pub fn await_agent_or_stop(&self) -> bool {
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |state| !state.stopped, RECONNECT_INTERVAL);
+        self.changed.wait_while(&mut state, |s| !s.stopped && s.contact != Contact::Connected);
+        !state.stopped
     }
 
     pub fn stop(&self) {

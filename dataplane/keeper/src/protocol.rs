@@ -57,6 +57,12 @@ pub enum Request {
     /// agent:  ()
     /// ```
     Link { keeper: String },
+    /// Stays open. The agent sends a mount's id and a notification. The keeper writes that to the
+    /// device and answers with the errno or 0, or with `None` if it does not hold the mount.
+    Relay { keeper: String },
+    /// Stays open. The agent sends a [`MountId`] and a name with a socket, which the keeper binds
+    /// in that mount's root, answering with an [`Outcome`].
+    Attend { keeper: String },
 }
 
 pub type Outcome = Result<(), String>;

@@ -9,7 +9,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tierline_proto::{NodeReport, VolumeInfo, VolumeSpec};
 
+use crate::binding::{Attendants, Binder};
 use crate::protocol::Outcome;
+use crate::relay::Relay;
 use crate::{Connection, MountId};
 
 /// A mount that cannot be resumed keeps its callers waiting, and is tried until it is unmounted.
@@ -19,6 +21,8 @@ const RESUME_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub trait MountHost: Send + Sync + 'static {
     /// Starts or resumes serving, and returns once INIT is answered.
     fn serve(&self, connection: Arc<Connection>) -> Result<(), String>;
+    /// Follows each `serve` that succeeds, for a host that wants sockets on its mounts.
+    fn offer_binder(&self, _id: MountId, _binder: Binder) {}
     /// Flushes and lets go of a mount that was served, after its unmount.
     fn retire(&self, id: MountId) -> Result<(), String>;
     fn report(&self) -> NodeReport;
@@ -42,12 +46,24 @@ pub struct Entry {
 
 pub struct Registry {
     pub host: Arc<dyn MountHost>,
+    pub attendants: Arc<Attendants>,
     entries: Mutex<BTreeMap<MountId, Arc<Entry>>>,
+    /// By keeper.
+    relays: Mutex<BTreeMap<String, Arc<Relay>>>,
 }
 
 impl Registry {
     pub fn new(host: Arc<dyn MountHost>) -> Self {
-        Self { host, entries: Mutex::default() }
+        Self {
+            host,
+            attendants: Arc::default(),
+            entries: Mutex::default(),
+            relays: Mutex::default(),
+        }
+    }
+
+    pub fn relay(&self, keeper: &str) -> Arc<Relay> {
+        self.relays.lock().entry(keeper.into()).or_default().clone()
     }
 
     pub fn entries(&self) -> Vec<Arc<Entry>> {
@@ -58,7 +74,7 @@ impl Registry {
         let mut entries = self.entries.lock();
         let entry = entries.entry(connection.record.id).or_insert_with(|| {
             Arc::new(Entry {
-                connection: Arc::new(connection),
+                connection: Arc::new(Connection { relay: Some(self.relay(keeper)), ..connection }),
                 keeper: keeper.into(),
                 stage: Mutex::new(Stage::Held),
                 reaped: AtomicBool::new(false),
@@ -83,6 +99,8 @@ impl Registry {
             Stage::Retired(_) => return Err(format!("{:?} was unmounted", record.mountpoint)),
         }
         *stage = Stage::Served;
+        let (attendants, keeper) = (self.attendants.clone(), entry.keeper.clone());
+        self.host.offer_binder(record.id, Binder { attendants, keeper, mount: record.id });
         Ok(())
     }
 

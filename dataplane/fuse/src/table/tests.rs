@@ -45,7 +45,8 @@ impl Kernel {
         if let Mode::Passthrough(backing) = mode {
             assert_eq!((backing.data_version, writable), (data_version, false));
         }
-        let (fh, handle) = (self.next.into(), Handle { node, writable, mode, data_version });
+        let (fh, handle) =
+            (self.next.into(), Handle { node, readable: true, writable, mode, data_version });
         self.table.apply(Record::Opened { fh, handle });
         Some(fh)
     }

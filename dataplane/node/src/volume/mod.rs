@@ -3,6 +3,7 @@
 mod chores;
 mod commit;
 mod compact;
+mod gpu;
 mod handles;
 mod library;
 mod locks;

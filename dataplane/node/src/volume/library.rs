@@ -1,0 +1,76 @@
+//! What the pod's library needs beyond a mount's calls.
+
+use std::ops::Range;
+
+use tierline_proto::{Attr, Ino, NodeName};
+
+use super::Volume;
+use crate::Result;
+use crate::blocks::Appetite;
+
+impl Volume {
+    pub fn node_name(&self) -> &NodeName {
+        &self.0.services.name
+    }
+
+    /// Shows `take` all bytes of the file as `attr` describes it, each run with its offset. False if
+    /// it has holes or pending writes, or has changed: then open it, and read.
+    pub fn read_unopened(&self, attr: &Attr, mut take: impl FnMut(u64, &[u8])) -> Result<bool> {
+        if self.file(attr.ino).is_ok_and(|file| file.has_unpublished()) {
+            return Ok(false);
+        }
+        let policy = self.blocks().members.policy(&self.quota().spec());
+        let mut bytes = 0;
+        self.walk(attr.ino, 0..attr.size, |extent, block| {
+            let is_all = extent.block_range() == block.span;
+            let appetite = if is_all { Appetite::Whole } else { Appetite::Part };
+            take(
+                extent.offset,
+                &self.blocks().read(block, extent.block_range(), appetite, &policy)?,
+            );
+            bytes += u64::from(extent.len);
+            Ok(true)
+        })?;
+        Ok(bytes == attr.size && self.committed_attr(attr.ino)?.data_version == attr.data_version)
+    }
+
+    /// Loads the blocks of `range` into this node's fastest tier that has room.
+    pub fn prefetch(&self, ino: Ino, range: Range<u64>) -> Result<()> {
+        let policy = self.blocks().members.policy(&self.quota().spec());
+        let mut last = None;
+        self.walk(ino, range, |_, block| {
+            let in_memory = self.blocks().store.holding(block.id).is_some_and(|it| it.in_memory);
+            if last.replace(block.id) != Some(block.id) && !in_memory {
+                self.blocks().read(block, block.span.clone(), Appetite::Whole, &policy)?;
+            }
+            Ok(true)
+        })
+    }
+
+    /// As [`Self::prefetch`], and says whether all of those blocks are in DRAM now.
+    pub fn bring_to_dram(&self, ino: Ino, range: Range<u64>) -> Result<bool> {
+        self.prefetch(ino, range.clone())?;
+        let mut all = true;
+        self.walk(ino, range, |_, block| {
+            all = self.blocks().store.holding(block.id).is_some_and(|it| it.in_memory);
+            Ok(all)
+        })?;
+        Ok(all)
+    }
+
+    /// Shows `visit` each committed extent from `from` on, with the sorted names of the nodes that
+    /// hold a replica, until it returns false.
+    pub fn locate(
+        &self,
+        ino: Ino,
+        from: u64,
+        mut visit: impl FnMut(Range<u64>, Vec<String>) -> bool,
+    ) -> Result<()> {
+        self.walk(ino, from..self.committed_attr(ino)?.size, |extent, block| {
+            let holders = block.holders.iter().filter_map(|node| self.blocks().members.get(*node));
+            let mut names: Vec<_> = holders.map(|member| member.name.to_string()).collect();
+            names.sort_unstable();
+            Ok(visit(extent.offset..extent.end(), names))
+        })
+    }
+}

@@ -1,0 +1,65 @@
+//! Reads many files by name, with no help from the kernel.
+//!
+//! Only the plainest case is served: directories that the client's user may search, leading to a
+//! regular file that it may read. The client opens anything else itself, and so learns what is wrong.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tierline_node::Volume;
+use tierline_pod_proto::limits::{BATCH_ALIGNMENT, MAX_BATCHED_FILE_BYTES};
+use tierline_pod_proto::{Fetched, SharedMemory};
+use tierline_proto::{Attr, FileKind, Name};
+
+use crate::credentials::{Credentials, Right};
+
+/// The kernel's limit on a path.
+const MAX_PATH_BYTES: usize = libc::PATH_MAX as usize;
+
+pub struct Batch<'a> {
+    pub volume: &'a Volume,
+    pub client: &'a Credentials,
+    pub directory: Attr,
+    pub memory: &'a SharedMemory,
+    pub used: AtomicUsize,
+}
+
+impl Batch<'_> {
+    pub fn fetch(&self, path: &[u8]) -> Fetched {
+        let Some(file) = self.resolve(path) else { return Fetched::Unusual };
+        if file.size > MAX_BATCHED_FILE_BYTES {
+            return Fetched::TooLarge;
+        }
+        let len = file.size as u32;
+        let Some(start) = self.allot(len as usize) else { return Fetched::NoRoom { len } };
+        match self
+            .volume
+            .read_unopened(&file, |offset, bytes| self.memory.write(start + offset as usize, bytes))
+        {
+            Ok(true) => Fetched::At { start: start as u32, len },
+            Ok(false) | Err(_) => Fetched::Unusual,
+        }
+    }
+
+    fn resolve(&self, path: &[u8]) -> Option<Attr> {
+        if path.len() >= MAX_PATH_BYTES {
+            return None;
+        }
+        let mut at = self.directory;
+        for component in path.split(|byte| *byte == b'/') {
+            if at.kind != FileKind::Directory || !self.client.may(Right::Search, &at) {
+                return None;
+            }
+            // A `Name` is never empty, `.` or `..`.
+            at = self.volume.lookup(at.ino, &Name::new(component).ok()?).ok()?.attr;
+        }
+        (at.kind == FileKind::File && self.client.may(Right::Read, &at)).then_some(at)
+    }
+
+    fn allot(&self, len: usize) -> Option<usize> {
+        let after = |used: usize| {
+            (used + len <= self.memory.len())
+                .then(|| (used + len).next_multiple_of(BATCH_ALIGNMENT))
+        };
+        self.used.try_update(Relaxed, Relaxed, after).ok()
+    }
+}

@@ -1,0 +1,70 @@
+//! Does a request's parts on several threads, when that pays.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::budget::Budget;
+use crate::limits::HELPERS_PER_REQUEST;
+
+/// Parts that take less than this are copies from DRAM, done before a new thread would be running.
+const SLOW_PART: Duration = Duration::from_micros(25);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Help {
+    AtOnce,
+    IfSlow,
+}
+
+/// `part(0)` to `part(count - 1)`. The caller works too, so a lack of helpers only slows it.
+pub fn spread<T: Send + Sync>(
+    helpers: &Budget,
+    help: Help,
+    count: usize,
+    part: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
+    let next = AtomicUsize::new(0);
+    let step = || {
+        let index = next.fetch_add(1, Relaxed);
+        results.get(index).map(|result| result.get_or_init(|| part(index))).is_some()
+    };
+    if help == Help::IfSlow {
+        // The allowance of eight parts forgives a slow start.
+        let mut due = Instant::now() + 8 * SLOW_PART;
+        while step() && Instant::now() < due {
+            due += SLOW_PART;
+        }
+    }
+    let wanted = count.saturating_sub(next.load(Relaxed) + 1).min(HELPERS_PER_REQUEST);
+    thread::scope(|scope| {
+        for share in (0..wanted).map_while(|_| helpers.take(1)) {
+            let work = || {
+                let _share = share;
+                while step() {}
+            };
+            if let Err(error) =
+                thread::Builder::new().name("library-help".into()).spawn_scoped(scope, work)
+            {
+                tracing::debug!(%error, "going on with fewer threads");
+            }
+        }
+        while step() {}
+    });
+    results.into_iter().filter_map(OnceLock::into_inner).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_keep_their_order_with_helpers_or_without() {
+        for (helpers, help) in [(0, Help::AtOnce), (3, Help::AtOnce), (3, Help::IfSlow)] {
+            let budget = Budget::new(helpers);
+            assert_eq!(spread(&budget, help, 500, |index| index), Vec::from_iter(0..500));
+            assert!(budget.take(helpers).is_some(), "every helper is given back");
+        }
+    }
+}
