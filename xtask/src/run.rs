@@ -224,10 +224,14 @@ fn obstacle(suite: &Suite) -> Option<String> {
     if suite.lab && !session::is_root() {
         return Some("its lab needs root".into());
     }
+    if suite.needs.contains(&suites::ROOT) && !session::is_root() {
+        return Some("it needs root".into());
+    }
     // Joining an absolute path replaces the folder, so this finds files and programs alike.
     let path = env::var_os("PATH").unwrap_or_default();
     let present = |need: &str| env::split_paths(&path).any(|folder| folder.join(need).exists());
-    suite.needs.iter().find(|need| !present(need)).map(|need| format!("this machine has no {need}"))
+    let mut files = suite.needs.iter().filter(|need| **need != suites::ROOT);
+    files.find(|need| !present(need)).map(|need| format!("this machine has no {need}"))
 }
 
 fn timed(name: &'static str, work: impl FnOnce(&mut Row)) -> Row {

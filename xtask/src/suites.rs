@@ -7,7 +7,7 @@ pub struct Suite {
     pub name: &'static str,
     /// It needs root, and `--quick` leaves it out.
     pub lab: bool,
-    /// Files that must exist, and programs (with no slash) that must be on PATH.
+    /// Files that must exist, programs (with no slash) that must be on PATH, and [`ROOT`].
     pub needs: &'static [&'static str],
     pub install: &'static [Line],
     pub work: Work,
@@ -31,6 +31,9 @@ pub enum Work {
 /// What the `rdma` feature needs to build and to run.
 pub const INSTALL_RDMA: Line = "tests/lab/install apt libclang-14-dev libibverbs-dev librdmacm-dev ibverbs-providers pkg-config";
 
+/// Among a suite's needs: it has no lab, but must run as root all the same.
+pub const ROOT: &str = "root";
+
 const INSTALL_FUSE: Line = "tests/lab/install apt fuse3";
 
 pub const SUITES: &[Suite] = &[
@@ -51,7 +54,7 @@ pub const SUITES: &[Suite] = &[
         name: "unit",
         lab: false,
         needs: &[],
-        install: &[INSTALL_FUSE],
+        install: &[INSTALL_FUSE, "tests/lab/install apt e2fsprogs"],
         work: Work::OtherPackages,
         minutes: 6,
         clean_up: None,
@@ -59,12 +62,13 @@ pub const SUITES: &[Suite] = &[
     Suite {
         name: "mount",
         lab: false,
-        needs: &["/dev/fuse"],
+        needs: &[ROOT, "/dev/fuse"],
         install: &[INSTALL_FUSE],
         work: Work::Package("tierline-mount-tests"),
         minutes: 12,
         clean_up: None,
     },
+    POSIX,
     Suite {
         name: "verbs",
         lab: true,
@@ -76,6 +80,19 @@ pub const SUITES: &[Suite] = &[
     },
     CLUSTER,
 ];
+
+const POSIX: Suite = Suite {
+    name: "posix",
+    lab: false,
+    needs: &[ROOT, "/dev/fuse", "micromamba"],
+    install: &["tests/posix/install"],
+    work: Work::Script("tests/posix/run"),
+    minutes: 12,
+    clean_up: None,
+};
+
+pub const SOAK: Suite =
+    Suite { name: "soak", work: Work::Script("tests/posix/run --soak"), minutes: 55, ..POSIX };
 
 const CLUSTER: Suite = Suite {
     name: "cluster",

@@ -1,0 +1,21 @@
+//! Tests of real mounts, served by `tierline up`. They need root. Read [`harness::sandbox`] first.
+//!
+//! `TIERLINE_BIN` names the product, and defaults to `target/debug/tierline`.
+#![cfg(test)]
+
+mod harness;
+
+mod bad_input;
+mod capacity;
+mod coherence;
+mod contents;
+mod crashes;
+mod damage;
+mod library;
+mod locks;
+mod model;
+mod names;
+mod passthrough;
+mod pending;
+mod tiers;
+mod unlinked;
