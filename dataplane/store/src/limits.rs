@@ -35,6 +35,11 @@ pub const BATCH_BYTES: u64 = 64 << 20;
 /// The most blocks that one sync covers.
 pub const BATCH_BLOCKS: usize = 1024;
 
+/// The pause between two checks of a whole DRAM tier. A pass itself goes at about 40 MiB/s.
+pub const SCRUB_REST: Duration = Duration::from_secs(10);
+/// Keeps a step over small blocks as short as one over a whole block.
+pub const SCRUB_BLOCKS_PER_STEP: usize = 32;
+
 /// The longest that one call waits for write-back.
 pub const WRITE_BACK_WAIT: Duration = Duration::from_secs(20);
 /// The longest that a read waits for a buffer of the pool.

@@ -19,6 +19,7 @@ mod index;
 mod loans;
 mod read;
 mod recovery;
+mod scrub;
 mod space;
 mod write;
 
@@ -42,6 +43,7 @@ pub(crate) use self::{
     files::BlockFile,
     index::{BlockRecord, State},
     read::narrow,
+    scrub::Scrub,
     space::Reservation,
 };
 use crate::eviction;

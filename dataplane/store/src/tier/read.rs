@@ -53,9 +53,14 @@ impl Tier {
 
     /// The whole of a block in memory. A large one keeps its mapping, and so its region's id.
     pub fn read_memory(self: &Arc<Self>, block: BlockId, pool: &Pool) -> Result<Pieces> {
-        if let Some(mapped) = self.catalog.lock().mappings.to_back(&block) {
+        let mut catalog = self.catalog.lock();
+        if catalog.get(block).is_some_and(|entry| entry.damaged && entry.state.is_sealed()) {
+            return Err(StoreError::Damaged);
+        }
+        if let Some(mapped) = catalog.mappings.to_back(&block) {
             return Ok(mapped.clone());
         }
+        drop(catalog);
         let (pin, BlockRecord { span, checksums, .. }) = self.sealed(block)?;
         let file = self.found(block, self.files.reader(block))?;
         if span.len() <= SMALL_BUFFER_BYTES
@@ -124,7 +129,7 @@ impl Tier {
     }
 
     /// The copy stays: it may be the only one, and its other pieces may be good.
-    fn damaged(&self, block: BlockId, reason: &str) -> StoreError {
+    pub(super) fn damaged(&self, block: BlockId, reason: &str) -> StoreError {
         let mut known = true;
         self.catalog.lock().update(block, |it| known = std::mem::replace(&mut it.damaged, true));
         if !known {
