@@ -3,15 +3,19 @@
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::ioctl::opcode;
+use tierline_keeper::Connection;
+use tierline_proto::Place;
 
 use crate::node::Node;
 
 const OUT_HEADER_BYTES: usize = 16;
 const NOTIFY_INVAL_INODE: i32 = 2;
+const NOTIFY_INVAL_ENTRY: i32 = 3;
 const NOTIFY_RESEND: i32 = 7;
 
 const IOC_MAGIC: u8 = 229;
@@ -22,23 +26,26 @@ const IOC_BACKING_CLOSE: u32 = opcode::write::<u32>(IOC_MAGIC, 2);
 pub struct Device {
     fd: OwnedFd,
     resends: bool,
+    connection: Arc<Connection>,
 }
 
 impl Device {
     /// Asks for the requests that an earlier agent left unanswered. A kernel that cannot resend is
     /// served through a clone, whose requests fail when the agent dies rather than wait for ever.
-    pub fn resume(shared: BorrowedFd<'_>) -> io::Result<Self> {
-        match send(shared, 0, NOTIFY_RESEND, &[]) {
-            Ok(()) => Ok(Self { fd: shared.try_clone_to_owned()?, resends: true }),
-            Err(Errno::INVAL) => Self::clone_of(shared),
-            Err(errno) => Err(errno.into()),
-        }
+    pub fn resume(connection: &Arc<Connection>) -> io::Result<Self> {
+        let shared = connection.device.as_fd();
+        let (fd, resends) = match send(shared, 0, NOTIFY_RESEND, &[]) {
+            Ok(()) => (shared.try_clone_to_owned()?, true),
+            Err(Errno::INVAL) => (Self::clone_of(shared)?, false),
+            Err(errno) => return Err(errno.into()),
+        };
+        Ok(Self { fd, resends, connection: Arc::clone(connection) })
     }
 
-    fn clone_of(shared: BorrowedFd<'_>) -> io::Result<Self> {
+    fn clone_of(shared: BorrowedFd<'_>) -> io::Result<OwnedFd> {
         let fd = OwnedFd::from(File::options().read(true).write(true).open("/dev/fuse")?);
         ioctl_with_number(fd.as_fd(), IOC_CLONE, shared.as_raw_fd().cast_unsigned())?;
-        Ok(Self { fd, resends: false })
+        Ok(fd)
     }
 
     /// Whether the next agent will get the requests that this one does not answer.
@@ -58,17 +65,29 @@ impl Device {
 
     /// Never blocks.
     pub fn drop_attributes(&self, node: Node) {
-        self.invalidate(node, -1);
+        let body = inode_from(node, -1);
+        self.check(node, send(self.fd.as_fd(), 0, NOTIFY_INVAL_INODE, body.as_flattened()));
     }
 
     /// Drops the attributes too. Waits for the reads in flight.
     pub fn drop_data(&self, node: Node) {
-        self.invalidate(node, 0);
+        self.check(node, self.notify(NOTIFY_INVAL_INODE, inode_from(node, 0).as_flattened()));
     }
 
-    fn invalidate(&self, node: Node, from: i64) {
-        let body = [node.0.to_ne_bytes(), from.to_ne_bytes(), 0i64.to_ne_bytes()];
-        match send(self.fd.as_fd(), 0, NOTIFY_INVAL_INODE, body.as_flattened()) {
+    /// Waits for the calls in flight in the name's directory.
+    pub fn drop_name(&self, Place { parent, name }: &Place) {
+        let (parent, name, flags) = (Node::first(*parent), name.as_bytes(), [0; 4]);
+        let len = (name.len() as u32).to_ne_bytes();
+        let body = [&parent.0.to_ne_bytes()[..], &len, &flags, name, &[0]].concat();
+        self.check(parent, self.notify(NOTIFY_INVAL_ENTRY, &body));
+    }
+
+    fn notify(&self, code: i32, body: &[u8]) -> Result<(), Errno> {
+        self.connection.notify(&[&header(0, code, body)?[..], body].concat())
+    }
+
+    fn check(&self, node: Node, invalidated: Result<(), Errno>) {
+        match invalidated {
             Ok(()) | Err(Errno::NOENT) => {}
             Err(_) if self.has_ended() => {}
             Err(error) => tracing::warn!(%error, ?node, "cannot invalidate the kernel's cache"),
@@ -116,9 +135,22 @@ impl SessionSlot {
 
 /// Writes a reply or, with `unique` 0, the notification `code`.
 fn send(device: BorrowedFd<'_>, unique: u64, code: i32, body: &[u8]) -> Result<(), Errno> {
+    rustix::io::writev(device, &[&header(unique, code, body)?[..], body].map(IoSlice::new))
+        .map(drop)
+}
+
+fn header(unique: u64, code: i32, body: &[u8]) -> Result<[u8; OUT_HEADER_BYTES], Errno> {
     let len = u32::try_from(OUT_HEADER_BYTES + body.len()).map_err(|_| Errno::TOOBIG)?;
-    let (len, code, unique) = (len.to_ne_bytes(), code.to_ne_bytes(), unique.to_ne_bytes());
-    rustix::io::writev(device, &[&len[..], &code, &unique, body].map(IoSlice::new)).map(drop)
+    let mut header = [0; OUT_HEADER_BYTES];
+    header[..4].copy_from_slice(&len.to_ne_bytes());
+    header[4..8].copy_from_slice(&code.to_ne_bytes());
+    header[8..].copy_from_slice(&unique.to_ne_bytes());
+    Ok(header)
+}
+
+/// Names an inode's attributes, and its pages from an offset on unless that is negative.
+fn inode_from(node: Node, offset: i64) -> [[u8; 8]; 3] {
+    [node.0.to_ne_bytes(), offset.to_ne_bytes(), 0i64.to_ne_bytes()]
 }
 
 fn ioctl_with_number(device: BorrowedFd<'_>, request: u32, number: u32) -> io::Result<()> {

@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tierline_proto::VolumeId;
+
+use crate::relay::Relay;
 
 /// A random number, one for each FUSE connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -38,6 +42,8 @@ pub struct Connection {
     /// A memory file, empty at first, for what a server must leave to its successor. All holders
     /// share its offset, so use `read_at` and `write_at`.
     pub notes: File,
+    /// In the agent, the way to its keeper.
+    pub(crate) relay: Option<Arc<Relay>>,
 }
 
 impl Connection {
@@ -51,7 +57,14 @@ impl Connection {
         getrandom::fill(&mut id).map_err(|error| io::Error::other(error.to_string()))?;
         let record = MountRecord { id: MountId(u64::from_le_bytes(id)), volume, mountpoint, minor };
         let notes = memfd_create("tierline-notes", MemfdFlags::CLOEXEC)?.into();
-        Ok(Self { record, device, notes })
+        Ok(Self { record, device, notes, relay: None })
+    }
+
+    /// Sends the kernel a notification that may wait for requests in flight. The keeper does it if
+    /// it can, because a process cannot die during that wait.
+    pub fn notify(&self, message: &[u8]) -> Result<(), Errno> {
+        let relayed = self.relay.as_ref().and_then(|relay| relay.send(self.record.id, message));
+        relayed.unwrap_or_else(|| rustix::io::write(&self.device, message).map(drop))
     }
 
     /// Whether the last mount is gone, or the connection was aborted.

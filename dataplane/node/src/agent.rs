@@ -8,6 +8,7 @@ use std::{fs, io, thread};
 
 use parking_lot::{Mutex, RwLock};
 use tierline_control::{CallError, MetaClient};
+use tierline_gpu_tier::GpuTiers;
 use tierline_memory::Pool;
 use tierline_proto::{
     ClusterId, ClusterKey, Join, MetaError, NodeName, NodeReport, PassthroughReport, RdmaMode,
@@ -117,10 +118,11 @@ impl Services {
     pub fn report(&self) -> NodeReport {
         let Blocks { store, network, counters, .. } = &*self.blocks;
         NodeReport {
-            tiers: store.report(),
+            tiers: self.blocks.tier_reports(),
             reads: counters.reads(),
             passthrough: self.passthrough.0.lock().clone(),
             network: network.report(),
+            gpu: counters.gpu.lock().clone(),
             damaged_blocks: store.damaged_blocks() + counters.damaged_on_wire(),
         }
     }
@@ -134,6 +136,7 @@ impl Agent {
     pub fn start(config: AgentConfig) -> Result<Self, StartError> {
         let AgentConfig { name, zone, state, meta, key, cluster, listen, .. } = config;
         let pool = Pool::new(TRANSFER_BUFFERS).map_err(StartError::Memory)?;
+        let gpu_tiers = GpuTiers::open(&config.tiers);
         let store = Store::open(StoreConfig { state, tiers: config.tiers }, pool.clone())
             .map_err(Error::from)?;
 
@@ -142,8 +145,9 @@ impl Agent {
         persevere(|| client.list_volumes(Some(VolumeId(u64::MAX))), rejected)?;
         let cluster = client.cluster().ok_or(Error::UnexpectedReply)?;
         let (rdma, ports) = (config.rdma, config.ports);
-        let network = Network::bind(NetworkConfig { listen, key, cluster, rdma, ports }, pool)
-            .map_err(|error| StartError::Network(error.into()))?;
+        let network =
+            Network::bind(NetworkConfig { listen, key, cluster, rdma, ports }, pool.clone())
+                .map_err(|error| StartError::Network(error.into()))?;
 
         let ip = config.advertise.unwrap_or(listen.ip());
         let address = SocketAddr::new(ip, network.address().port());
@@ -155,7 +159,9 @@ impl Agent {
         let session = Session::new(client, introduce).map_err(Error::from)?;
         let joined = persevere(|| session.join(), rejected)?;
 
-        let blocks = Arc::new(Blocks::new(store, network, joined).map_err(StartError::Thread)?);
+        let blocks = Arc::new(
+            Blocks::new(store, gpu_tiers, network, pool, joined).map_err(StartError::Thread)?,
+        );
         blocks.network.serve(blocks.clone());
         let chores =
             Workers::start("chore", CHORE_THREADS, QUEUED_CHORES).map_err(StartError::Thread)?;
@@ -165,6 +171,11 @@ impl Agent {
         let agent = Self(Arc::new(node));
         agent.spawn("leases", leases::keep).map_err(StartError::Thread)?;
         agent.0.recover()?;
+        let node = Arc::downgrade(&agent.0);
+        agent.0.blocks.publisher.start(move |volume, ino| {
+            let volume = node.upgrade().and_then(|node| node.volume(volume));
+            volume.map_or(Ok(()), |volume| volume.flush(ino))
+        });
         persevere(|| heartbeat::beat(&agent.0), rejected)?;
         agent.spawn("heartbeat", heartbeat::keep).map_err(StartError::Thread)?;
         Ok(agent)

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BlockId, TierName};
+use crate::{BlockId, Ino, TierName, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PeerCommand {
@@ -18,6 +18,8 @@ pub enum PeerCommand {
     },
     /// Answer once these replicas would survive a power cut.
     Persist { blocks: Vec<BlockId> },
+    /// Answer once this node's writes to the file are committed.
+    Publish { volume: VolumeId, ino: Ino },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

@@ -1,7 +1,8 @@
 //! Queries and changes: the namespace, with leases and repeats around it.
 
 use tierline_proto::{
-    BlockInfo, Change, Changed, Commit, Ino, NodeId, Query, Reply, RequestId, Ticket, VolumeId,
+    BlockInfo, Change, Changed, Commit, FileKind, Ino, NodeId, Query, Reply, RequestId, Ticket,
+    VolumeId,
 };
 
 use super::{Machine, Now, Step};
@@ -40,8 +41,15 @@ impl Machine {
             let mut mounts = others.filter_map(|(_, node)| node.mounts.volumes.get(&volume));
             mounts.any(|mount| mount.writing.contains(&ino))
         };
+        let writers = |ino| {
+            let others = self.nodes.iter().filter(|(id, _)| *id != ticket.node);
+            others
+                .filter(|(_, node)| node.mounts.may_write(volume, ino))
+                .map(|(id, _)| id)
+                .collect()
+        };
         let mut namespace = Namespace::new(self.database.begin(), volume, now.wall);
-        let answer = namespace.answer(ticket.node, query, written_elsewhere);
+        let answer = namespace.answer(ticket.node, query, written_elsewhere, writers);
         // Also after a refusal: that an attribute is absent can be cached too.
         self.grant(ticket.node, volume, subject(query));
         match &answer {
@@ -87,6 +95,12 @@ impl Machine {
         let barrier = self.announce(volume, &effects, Some(node), serial);
         if effects.unfinished {
             return Ok(Step::Again);
+        }
+        if let (Change::Create { .. } | Change::SetAttr { .. }, Some(attr)) =
+            (change, effects.changed.attrs.first())
+            && (attr.kind, attr.size) == (FileKind::File, 0)
+        {
+            self.nodes.hear(ticket, now.instant)?.mounts.note_emptied(volume, attr.ino);
         }
         self.grant(node, volume, effects.changed.attrs.iter().map(|attr| attr.ino));
         Ok(Step::AfterRevocation(Reply::Changed(effects.changed), barrier))
@@ -136,6 +150,7 @@ fn subject(query: &Query) -> Option<Ino> {
         | Query::Xattr { ino, .. }
         | Query::XattrNames(ino)
         | Query::TestLock { ino, .. }
+        | Query::Writers(ino)
         | Query::WrittenElsewhere(ino) => Some(*ino),
         Query::OwnLocks => None,
     }

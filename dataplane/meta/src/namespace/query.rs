@@ -12,6 +12,7 @@ impl Namespace<'_> {
         asker: NodeId,
         query: &Query,
         written_elsewhere: impl FnOnce(Ino) -> bool,
+        writers: impl FnOnce(Ino) -> Vec<NodeId>,
     ) -> Result<Reply> {
         Ok(match query {
             Query::Lookup { parent, name } => match self.entry(*parent, name)? {
@@ -34,6 +35,7 @@ impl Namespace<'_> {
             Query::TestLock { ino, lock } => Reply::Conflict(self.test_lock(asker, *ino, lock)?),
             Query::OwnLocks => Reply::Locks(self.own_locks(asker)?),
             Query::WrittenElsewhere(ino) => Reply::Flag(written_elsewhere(*ino)),
+            Query::Writers(ino) => Reply::Writers(writers(*ino)),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tierline_proto::limits::EXTENTS_PER_COMMIT;
+use tierline_proto::limits::{EXTENTS_PER_COMMIT, MAX_OPEN_FILES};
 use tierline_proto::{BlockId, Ino, Mounted, VolumeId};
 
 /// The first heartbeat after something may have been built before it. The second was not.
@@ -29,6 +29,8 @@ pub struct Mounts {
     upcoming: u64,
     /// Hints for the next heartbeat's answer.
     pub freed: Vec<BlockId>,
+    /// Files that the node created or emptied, for each heartbeat that may not list them yet.
+    emptied: [HashSet<(VolumeId, Ino)>; HEARTBEATS_TO_BE_SURE as usize],
 }
 
 impl Mounts {
@@ -38,6 +40,17 @@ impl Mounts {
 
     pub fn note_use(&mut self, volume: VolumeId) {
         self.volumes.entry(volume).or_default().unused_for = 0;
+    }
+
+    pub fn note_emptied(&mut self, volume: VolumeId, ino: Ino) {
+        if self.emptied[0].len() < MAX_OPEN_FILES {
+            self.emptied[0].insert((volume, ino));
+        }
+    }
+
+    pub fn may_write(&self, volume: VolumeId, ino: Ino) -> bool {
+        self.volumes.get(&volume).is_some_and(|mount| mount.writing.contains(&ino))
+            || self.emptied.iter().any(|files| files.contains(&(volume, ino)))
     }
 
     /// Every change with a serial below `settled` has finished its revocations.
@@ -51,6 +64,8 @@ impl Mounts {
                 (open.iter().copied().collect(), writing.iter().copied().collect());
             self.volumes.insert(*volume, Mount { open, writing, listed: true, unused_for: 0 });
         }
+        self.emptied.rotate_right(1);
+        self.emptied[0] = HashSet::new();
         (self.vouched, self.upcoming) = (self.upcoming, settled);
         self.unknown &= self.vouched == 0;
     }

@@ -1,7 +1,9 @@
 //! Blocks wherever they are: in this node's tiers, or on its peers. Knows nothing of files.
 
 mod fetch;
+mod gpu;
 mod persist;
+mod publish;
 mod replicate;
 mod serve;
 mod staging;
@@ -10,10 +12,13 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
-use tierline_proto::{Joined, Member, NodeId, PeerCommand, ReadReport};
+use tierline_gpu_tier::GpuTiers;
+use tierline_memory::Pool;
+use tierline_proto::{GpuReport, Joined, Member, NodeId, PeerCommand, ReadReport};
 use tierline_store::Store;
 use tierline_transport::{Network, TransferError};
 
+use self::publish::Publisher;
 use self::staging::Staging;
 pub use self::{fetch::Appetite, replicate::Sealed};
 use crate::members::Members;
@@ -29,6 +34,7 @@ pub struct Counters {
     nvme: AtomicU64,
     remote: AtomicU64,
     damaged_on_wire: AtomicU64,
+    pub gpu: Mutex<GpuReport>,
 }
 
 impl Counters {
@@ -47,25 +53,40 @@ impl Counters {
 
 pub struct Blocks {
     pub store: Store,
+    pub gpu_tiers: GpuTiers,
     pub network: Network,
     pub members: Members,
     pub counters: Counters,
+    pub publisher: Publisher,
     /// Sends full blocks to their other holders while the writer goes on.
     pub copiers: Workers,
+    /// Fills and frees copies in the GPU tiers that no client waits for.
+    pub gpu_worker: Workers,
     prefetchers: Workers,
+    pool: Pool,
     staging: Mutex<Staging>,
     /// This node, as its peers know it.
     me: Joined,
 }
 
 impl Blocks {
-    pub fn new(store: Store, network: Network, me: Joined) -> io::Result<Self> {
+    pub fn new(
+        store: Store,
+        gpu_tiers: GpuTiers,
+        network: Network,
+        pool: Pool,
+        me: Joined,
+    ) -> io::Result<Self> {
         Ok(Self {
             store,
+            gpu_tiers,
             network,
+            pool,
             members: Members::default(),
             counters: Counters::default(),
+            publisher: Publisher::default(),
             copiers: Workers::start("copy", COPIER_THREADS, QUEUED_JOBS)?,
+            gpu_worker: Workers::start("gpu", 1, QUEUED_JOBS)?,
             prefetchers: Workers::start("prefetch", PREFETCH_THREADS, QUEUED_JOBS)?,
             staging: Mutex::default(),
             me,
@@ -101,5 +122,5 @@ impl Blocks {
 /// Whether asking the same peer again could help.
 fn may_pass(error: &TransferError) -> bool {
     use tierline_proto::PeerError::{Damaged, Missing, NoRoom};
-    !matches!(error, TransferError::Refused(Missing | Damaged | NoRoom))
+    !matches!(error, TransferError::Refused(Missing | Damaged | NoRoom) | TransferError::Damaged(_))
 }

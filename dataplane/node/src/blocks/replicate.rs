@@ -34,12 +34,14 @@ impl Blocks {
     }
 
     /// Makes `spec.replicas` copies where that many nodes can take one, and fails with fewer than
-    /// `spec.min_replicas`. `holders` has those that exist, also after a failure.
+    /// `spec.min_replicas`. `holders` has those that exist, also after a failure. It waits for
+    /// room only on a `first_try`, so that `write` and then `close` do not each wait.
     pub fn replicate(
         &self,
         block: &Sealed,
         spec: &VolumeSpec,
         holders: &mut Vec<NodeId>,
+        first_try: bool,
     ) -> Result<BlockInfo> {
         if block.kept == Kept::Replica && !holders.contains(&self.node()) {
             holders.push(self.node());
@@ -55,7 +57,8 @@ impl Blocks {
                 Some(reason) => {
                     (patience::FOR_PEER, Some(Error::Unreachable { block: block.id, reason }))
                 }
-                None => (patience::FOR_ROOM, Some(Error::ClusterFull)),
+                None if first_try => (patience::FOR_ROOM, Some(Error::ClusterFull)),
+                None => return Err(Error::ClusterFull),
             };
             if holders.len() >= spec.replicas.into() || !patience.wait(limit) {
                 failure.map_or(Ok(()), Err)?;

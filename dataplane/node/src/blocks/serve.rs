@@ -21,6 +21,9 @@ fn refusal(error: StoreError) -> PeerError {
 
 impl Holder for Blocks {
     fn serve(&self, block: BlockId, wanted: Range<u32>) -> Result<Pieces, PeerError> {
+        if let Some(pieces) = self.read_from_gpu(block, wanted.clone()) {
+            return Ok(pieces);
+        }
         self.store.read(block, wanted).map_err(refusal)
     }
 
@@ -39,6 +42,7 @@ impl Holder for Blocks {
                 self.store.put(block, &pieces, Role::Replica, &policy).map_err(refusal)
             }
             PeerCommand::Persist { blocks } => self.store.persist(&blocks).map_err(refusal),
+            PeerCommand::Publish { volume, ino } => self.publisher.obey(volume, ino),
         }
     }
 }

@@ -39,6 +39,13 @@ struct Unsent {
     sealed: Sealed,
     /// Those that took a copy in a try that failed.
     holders: Vec<NodeId>,
+    tried: bool,
+}
+
+impl From<Sealed> for Unsent {
+    fn from(sealed: Sealed) -> Self {
+        Self { sealed, holders: Vec::new(), tried: false }
+    }
 }
 
 type Outcome = Result<BlockInfo, (Unsent, Error)>;
@@ -103,7 +110,7 @@ impl Drafts {
         } else if let Some(holding) = store.holding(id) {
             let sealed =
                 Sealed { id, span: holding.span, kept: holding.kept.unwrap_or(Kept::Spooled) };
-            self.unsent.push(Unsent { sealed, holders: Vec::new() });
+            self.unsent.push(sealed.into());
         }
         Ok(())
     }
@@ -179,7 +186,9 @@ impl Drafts {
                 tracing::debug!("trying a block once more: {error}");
             }
         }
-        for Unsent { sealed, mut holders } in self.unsent.extract_if(.., |u| !wanted(u.sealed.id)) {
+        for Unsent { sealed, mut holders, .. } in
+            self.unsent.extract_if(.., |u| !wanted(u.sealed.id))
+        {
             self.blocks.store.remove(&[sealed.id])?;
             holders.retain(|holder| *holder != self.blocks.node());
             if !holders.is_empty() {
@@ -194,7 +203,7 @@ impl Drafts {
     fn seal(&mut self, position: usize) -> Result<Unsent> {
         let Open { id, block, span, .. } = self.open.remove(position);
         match block.seal(span.clone()) {
-            Ok(kept) => Ok(Unsent { sealed: Sealed { id, span, kept }, holders: Vec::new() }),
+            Ok(kept) => Ok(Sealed { id, span, kept }.into()),
             // The store still has the bytes, and the next try must find them.
             Err(error) => self.resume(id, span, None).and(Err(error.into())),
         }
@@ -243,7 +252,9 @@ impl Drafts {
 }
 
 fn send(blocks: &Blocks, journal: &WriteJournal, mut unsent: Unsent, spec: &VolumeSpec) -> Outcome {
-    let stored = blocks.replicate(&unsent.sealed, spec, &mut unsent.holders).and_then(|info| {
+    let first_try = !std::mem::replace(&mut unsent.tried, true);
+    let copied = blocks.replicate(&unsent.sealed, spec, &mut unsent.holders, first_try);
+    let stored = copied.and_then(|info| {
         journal.append(&Record::Stored(info.clone()))?;
         blocks.release_spool(&info)?;
         Ok(info)

@@ -88,6 +88,8 @@ impl Volume {
     }
 
     pub fn link(&self, id: RequestId, ino: Ino, parent: Ino, name: Name) -> Result<Found> {
+        // A file that gets its name before it is closed must not be seen there in part.
+        self.flush(ino)?;
         let to = Place { parent, name };
         self.change(id, &Change::Link { ino, to: to.clone() }, |_| vec![names(to, Some(ino))])?;
         self.attr(ino)

@@ -7,7 +7,7 @@ mod session;
 use serde::{Deserialize, Serialize};
 
 pub use self::{error::MetaError, namespace::*, session::*};
-use crate::{Ino, Layout, Lock, NodeStatus, RequestId, VolumeId, VolumeInfo, VolumeSpec};
+use crate::{Ino, Layout, Lock, NodeId, NodeStatus, RequestId, VolumeId, VolumeInfo, VolumeSpec};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
@@ -87,4 +87,5 @@ pub enum Reply {
     Locks(Vec<(Ino, Lock)>),
     Flag(bool),
     Changed(Changed),
+    Writers(Vec<NodeId>),
 }

@@ -29,6 +29,8 @@ pub enum Query {
     OwnLocks,
     /// `Reply::Flag`: whether another node last said that it has the file open for writing.
     WrittenElsewhere(Ino),
+    /// `Reply::Writers`: those nodes, and any that created or emptied the file too lately to say.
+    Writers(Ino),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
