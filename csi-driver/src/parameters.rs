@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 
 use tierline_proto::limits::MAX_REPLICAS;
-use tierline_proto::{NodeStatus, TierName, VolumeSpec};
+use tierline_proto::{Medium, NodeStatus, TierName, VolumeSpec};
 use tonic::Status;
 
 /// Kubernetes' own keys, which it adds or acts on itself.
@@ -26,15 +26,13 @@ pub fn volume_spec(
             "tiers" => spec.tiers = parse_tiers(value)?,
             "replicas" => spec.replicas = parse_copies(key, value)?,
             "minReplicas" => spec.min_replicas = parse_copies(key, value)?,
-            "passthrough" => {
-                let flag = value.trim().to_ascii_lowercase().parse();
-                spec.passthrough = flag.map_err(|_| invalid(key, value, "use true or false"))?;
-            }
+            "passthrough" => spec.passthrough = parse_flag(key, value)?,
+            "gpuSharing" => spec.gpu_sharing = parse_flag(key, value)?,
             _ if key.starts_with(RESERVED_PREFIX) => {}
             _ => {
                 return Err(Status::invalid_argument(format!(
                     "StorageClass parameter {key:?} is unknown; \
-                     use only tiers, replicas, minReplicas and passthrough"
+                     use only tiers, replicas, minReplicas, passthrough and gpuSharing"
                 )));
             }
         }
@@ -55,6 +53,10 @@ fn parse_tiers(value: &str) -> Result<Vec<TierName>, Status> {
     Ok(names.map_err(|error| invalid("tiers", value, remedy(error)))?.into_iter().collect())
 }
 
+fn parse_flag(key: &str, value: &str) -> Result<bool, Status> {
+    value.trim().to_ascii_lowercase().parse().map_err(|_| invalid(key, value, "use true or false"))
+}
+
 fn parse_copies(key: &str, value: &str) -> Result<u8, Status> {
     let copies = value.trim().parse().ok().filter(|copies| (1..=MAX_REPLICAS).contains(copies));
     copies.ok_or_else(|| invalid(key, value, format!("use a number from 1 to {MAX_REPLICAS}")))
@@ -63,6 +65,15 @@ fn parse_copies(key: &str, value: &str) -> Result<u8, Status> {
 /// The refusal is FAILED_PRECONDITION: the tier's agents may only be starting.
 pub fn check_tiers_exist(spec: &VolumeSpec, nodes: &[NodeStatus]) -> Result<(), Status> {
     let tiers = nodes.iter().flat_map(|node| &node.report.tiers);
+    let on_gpu = |name: &TierName| {
+        tiers.clone().any(|tier| tier.name == *name && tier.medium == Medium::Gpu)
+    };
+    if !spec.tiers.is_empty() && spec.tiers.iter().all(on_gpu) {
+        return Err(Status::invalid_argument(
+            "StorageClass parameter tiers names only GPU tiers, which hold only copies; \
+             add a DRAM or NVMe tier",
+        ));
+    }
     let known: BTreeSet<_> = tiers.map(|tier| tier.name.as_str()).collect();
     let Some(unknown) = spec.tiers.iter().find(|tier| !known.contains(tier.as_str())) else {
         return Ok(());
@@ -98,7 +109,7 @@ pub fn room(spec: &VolumeSpec, nodes: &[NodeStatus]) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use tierline_proto::{Medium, NodeId, NodeReport, TierReport};
+    use tierline_proto::{NodeId, NodeReport, TierReport};
 
     use super::*;
 
@@ -130,12 +141,22 @@ mod tests {
     }
 
     #[test]
+    fn a_class_of_gpu_tiers_alone_is_refused() {
+        let mut nodes = [node(true, 1, 1)];
+        nodes[0].report.tiers[0].medium = Medium::Gpu;
+        let check = |tiers| check_tiers_exist(&spec(&[("tiers", tiers)]).unwrap(), &nodes);
+        assert!(check("dram").unwrap_err().message().contains("only GPU tiers"));
+        assert!(check("dram,nvme").is_ok());
+    }
+
+    #[test]
     fn parameters_are_taken_as_people_type_them() {
         let typed = [
             ("tiers", "nvme, dram,nvme,"),
             ("replicas", " 3"),
             ("minReplicas", "2"),
             ("passthrough", "False"),
+            ("gpuSharing", "true"),
             ("csi.storage.k8s.io/pvc/name", "data"),
         ];
         let tiers = vec!["dram".parse().unwrap(), "nvme".parse().unwrap()];
@@ -143,7 +164,14 @@ mod tests {
         assert_eq!(spec(&[]).unwrap(), default);
         assert_eq!(
             spec(&typed).unwrap(),
-            VolumeSpec { tiers, replicas: 3, min_replicas: 2, passthrough: false, ..default }
+            VolumeSpec {
+                tiers,
+                replicas: 3,
+                min_replicas: 2,
+                passthrough: false,
+                gpu_sharing: true,
+                ..default
+            }
         );
     }
 

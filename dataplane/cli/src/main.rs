@@ -3,6 +3,7 @@
 //! Read [`up`] first: it runs all the others together. A command turns arguments into a library's
 //! configuration, waits for a signal and stops in order; the behaviour is in the libraries.
 
+mod doctor;
 mod meta;
 mod mount;
 mod node;
@@ -12,6 +13,7 @@ mod process;
 mod signals;
 mod status;
 mod up;
+mod warm;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -34,6 +36,8 @@ struct Cli {
 enum Command {
     Up(up::Args),
     Status(status::Args),
+    Warm(warm::Args),
+    Doctor(doctor::Args),
     Meta(meta::Args),
     Node(node::Args),
     Mount(mount::Args),
@@ -52,6 +56,8 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Up(args) => up::run(&args, level),
         Command::Status(args) => status::run(&args),
+        Command::Warm(args) => warm::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Meta(args) => meta::run(args),
         Command::Node(args) => node::run(args),
         Command::Mount(args) => mount::run(&args),

@@ -42,7 +42,8 @@ pub struct Args {
     /// The failure domain that this node is in
     #[arg(long)]
     zone: Option<String>,
-    /// name=NAME,medium=DRAM|NVMe,capacity=SIZE[,path=FOLDER], or the same as JSON; may be repeated
+    /// name=NAME,medium=DRAM|NVMe|GPU,capacity=SIZE[,path=FOLDER][,devices=0+1], or the same as
+    /// JSON; may be repeated
     #[arg(long = "tier", value_name = "TIER", value_parser = options::tier)]
     tiers: Vec<TierSpec>,
     #[command(flatten)]

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use tierline_node::PortChoice;
 use tierline_proto::{ByteSize, ClusterId, ClusterKey, Medium, RdmaMode, TierSpec};
 
-const TIER_FORM: &str = "write a tier as name=NAME,medium=DRAM|NVMe,capacity=SIZE[,path=FOLDER]";
+const TIER_FORM: &str =
+    "write a tier as name=NAME,medium=DRAM|NVMe|GPU,capacity=SIZE[,path=FOLDER][,devices=0+1]";
 
 #[derive(clap::Args)]
 pub struct Membership {
@@ -56,10 +57,11 @@ pub fn tier(text: &str) -> Result<TierSpec, String> {
         let pairs = pairs.map(|pair| {
             let (key, value) = pair?;
             let value = match key.trim() {
-                "medium" => value.parse::<Medium>()?.to_string(),
+                "medium" => value.parse::<Medium>()?.to_string().into(),
+                "devices" => value.split('+').map(str::trim).collect(),
                 _ => value.into(),
             };
-            Ok((key.trim().to_owned(), value.into()))
+            Ok((key.trim().to_owned(), value))
         });
         serde_json::Value::Object(pairs.collect::<Result<_, String>>()?)
     };
@@ -68,7 +70,12 @@ pub fn tier(text: &str) -> Result<TierSpec, String> {
     match (tier.medium, &tier.path) {
         _ if tier.capacity == ByteSize(0) => Err("capacity must be more than zero".into()),
         (Medium::Nvme, None) => Err("an NVMe tier needs a folder; add path=FOLDER".into()),
-        (Medium::Dram, Some(_)) => Err("a DRAM tier has no path; remove it".into()),
+        (Medium::Dram | Medium::Gpu, Some(_)) => {
+            Err(format!("a {} tier has no path; remove it", tier.medium))
+        }
+        (Medium::Dram | Medium::Nvme, _) if !tier.devices.is_empty() => {
+            Err("only a GPU tier has devices; remove them".into())
+        }
         _ => Ok(tier),
     }
 }
@@ -82,6 +89,8 @@ mod tests {
         let json = r#"{"name":"disk","medium":"NVMe","capacity":1073741824,"path":"/a=b"}"#;
         let pairs = tier("name=disk,medium=nvme,capacity=1Gi,path=/a=b").unwrap();
         assert_eq!(tier(json), Ok(pairs));
+        let gpu = tier("name=hbm,medium=gpu,capacity=1Gi,devices=0+3").unwrap();
+        assert_eq!((gpu.medium, gpu.devices), (Medium::Gpu, vec!["0".into(), "3".into()]));
     }
 
     #[test]
@@ -94,6 +103,7 @@ mod tests {
             ("name=a,medium=NVMe,capacity=1Gi", "path="),
             ("name=a,medium=DRAM,capacity=1Gi,speed=9", "speed"),
             ("name=../a,medium=DRAM,capacity=1Gi", "tier name"),
+            ("name=a,medium=DRAM,capacity=1Gi,devices=0", "only a GPU tier"),
             ("dram", "name=NAME"),
         ] {
             let error = tier(text).unwrap_err();

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tierline_proto::{ByteSize, NodeReport, NodeStatus, Traffic, VolumeStatus};
+use tierline_proto::{ByteSize, GpuReport, NodeReport, NodeStatus, Traffic, VolumeStatus};
 
 use crate::process::say;
 
@@ -28,12 +28,17 @@ pub struct Args {
     json: bool,
 }
 
+pub fn read(path: &Path) -> Result<VolumeStatus> {
+    let (asked, (sender, receiver)) = (path.to_owned(), mpsc::channel());
+    thread::Builder::new()
+        .spawn(move || sender.send(tierline_fuse::read_status(&asked)).is_ok())?;
+    Ok(receiver.recv_timeout(PATIENCE).ok().with_context(|| {
+        format!("the mount at {path:?} does not answer; check its agent and the meta server")
+    })??)
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let (path, (sender, receiver)) = (args.path.clone(), mpsc::channel());
-    thread::Builder::new().spawn(move || sender.send(tierline_fuse::read_status(&path)).is_ok())?;
-    let status = receiver.recv_timeout(PATIENCE).ok().with_context(|| {
-        format!("the mount at {:?} does not answer; check its agent and the meta server", args.path)
-    })??;
+    let status = read(&args.path)?;
     if args.json {
         // A number this large would be rounded by many readers of JSON.
         let mut json = serde_json::to_value(&status)?;
@@ -69,6 +74,19 @@ impl Display for Report<'_> {
         writeln!(f, "\nBytes by path:")?;
         let header = ["NODE", "PASSTHROUGH", "RDMA IN", "RDMA OUT", "TCP IN", "TCP OUT"];
         write_table(f, header, nodes.iter().map(paths_row))?;
+        if nodes.iter().any(|node| node.report.gpu != GpuReport::default()) {
+            writeln!(f, "\nBytes into and out of GPU memory:")?;
+            let header = [
+                "NODE",
+                "MAPPED",
+                "GPU TIER",
+                "GPUDIRECT IN",
+                "GPUDIRECT OUT",
+                "STAGED IN",
+                "STAGED OUT",
+            ];
+            write_table(f, header, nodes.iter().map(gpu_row))?;
+        }
         self.write_notes(f)
     }
 }
@@ -111,11 +129,15 @@ impl Report<'_> {
 }
 
 fn notes(report: &NodeReport) -> Vec<String> {
-    let NodeReport { tiers, passthrough, network, damaged_blocks, .. } = report;
+    let NodeReport { tiers, passthrough, network, gpu, damaged_blocks, .. } = report;
     let mut notes = network.peer_problems.clone();
     notes.extend(passthrough.off.iter().map(|reason| format!("passthrough is off: {reason}")));
     notes.extend(network.rdma_off.iter().map(|reason| format!("RDMA is off: {reason}")));
     notes.extend(network.rdma_ports.iter().map(|port| format!("RDMA uses {port}")));
+    notes.extend(gpu.direct_off.iter().map(|reason| format!("GPUDirect is off: {reason}")));
+    notes.extend(
+        gpu.tier_missed.iter().map(|why| format!("the last read missed the GPU tier: {why}")),
+    );
     for tier in tiers {
         let name = &tier.name;
         notes.extend(tier.problem.iter().map(|why| format!("tier {name} takes no data: {why}")));
@@ -144,6 +166,19 @@ fn paths_row(node: &NodeStatus) -> [String; 6] {
     let both_ways = |traffic: Traffic| [traffic.received_bytes, traffic.sent_bytes].map(size);
     let [[rdma_in, rdma_out], [tcp_in, tcp_out]] = [network.rdma, network.tcp].map(both_ways);
     [node.name.to_string(), lent, rdma_in, rdma_out, tcp_in, tcp_out]
+}
+
+fn gpu_row(node: &NodeStatus) -> [String; 7] {
+    let GpuReport { staged, direct, tier_bytes, shared_bytes, .. } = node.report.gpu;
+    [
+        node.name.to_string(),
+        size(shared_bytes),
+        size(tier_bytes),
+        size(direct.received_bytes),
+        size(direct.sent_bytes),
+        size(staged.received_bytes),
+        size(staged.sent_bytes),
+    ]
 }
 
 fn size(bytes: u64) -> String {

@@ -5,14 +5,16 @@ mod cluster;
 pub mod mountpoints;
 mod state;
 
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use tierline_keeper::free_dead_keepers;
 use tierline_proto::ByteSize;
 use tierline_proto::limits::{BLOCK_BYTES, MAX_REPLICAS};
 use tracing::Level;
 
-use self::cluster::{Cluster, Stopped};
+use self::cluster::{Cluster, Stopped, node_name};
 use self::state::{Settings, State};
 use crate::options::{Rdma, positive_size};
 use crate::process::say;
@@ -46,6 +48,12 @@ pub struct Args {
     /// The size of each node's NVMe tier, which is in the state folder [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = tier_size, allow_hyphen_values = true)]
     nvme: Option<ByteSize>,
+    /// The size of each node's GPU tier, named gpu, shared equally by its GPUs [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = tier_size, allow_hyphen_values = true)]
+    gpu: Option<ByteSize>,
+    /// Let programs map the GPU tier's copies, if they trust each other; set when the volume is made
+    #[arg(long)]
+    gpu_sharing: bool,
     /// The nodes that keep a copy of each block [default: 2, or 1 with one mountpoint]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_REPLICAS)))]
@@ -67,6 +75,7 @@ pub fn run(args: &Args, log: Level) -> Result<()> {
     let folder = state::locate(args.state.as_deref(), &mountpoints)?;
     // Once before the folder is made or locked, so that bad input leaves nothing behind.
     settle(args, &mountpoints, Settings::load(&folder)?.as_ref())?;
+    free_last_run(&folder)?;
     mountpoints.iter().try_for_each(|path| mountpoints::check_free(path))?;
 
     let state = State::lock(folder)?;
@@ -89,6 +98,18 @@ pub fn run(args: &Args, log: Level) -> Result<()> {
         }
         (_, stopped) => stopped,
     }
+}
+
+/// A run that was killed amid a notification to the kernel cannot end, and its mounts hang.
+fn free_last_run(folder: &Path) -> Result<()> {
+    for index in 0..Settings::load(folder)?.map_or(0, |earlier| earlier.nodes) {
+        // The agents died with their keeper.
+        match free_dead_keepers(&folder.join(node_name(index)), |_| false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            outcome => outcome.context("cannot look for mounts that the last run left")?,
+        }
+    }
+    Ok(())
 }
 
 /// A DRAM tier takes its memory only as it fills, and is never swapped out.
@@ -120,11 +141,20 @@ fn settle(args: &Args, mountpoints: &[PathBuf], earlier: Option<&Settings>) -> R
         (Some(wanted), None) => wanted,
         (None, None) => u8::try_from(nodes).unwrap_or(u8::MAX).min(DEFAULT_REPLICAS),
     };
+    let gpu_sharing = earlier.map_or(args.gpu_sharing, |earlier| earlier.gpu_sharing);
+    if args.gpu_sharing && !gpu_sharing {
+        bail!(
+            "this state's volume was made without --gpu-sharing; \
+             leave it out, or choose another --state"
+        );
+    }
     Ok(Settings {
         nodes,
         replicas,
         dram: args.dram.or(earlier.map(|earlier| earlier.dram)).unwrap_or(DEFAULT_DRAM),
         nvme: args.nvme.or(earlier.map(|earlier| earlier.nvme)).unwrap_or(DEFAULT_NVME),
+        gpu: args.gpu,
+        gpu_sharing,
         mountpoints: mountpoints.iter().map(|path| path.display().to_string()).collect(),
     })
 }
@@ -150,6 +180,7 @@ mod tests {
         assert_eq!((later.nodes, later.replicas), (3, 2));
         assert_eq!((later.dram, later.nvme), (ByteSize(128 << 20), ByteSize(20 << 30)));
         assert!(settled("a --replicas 1", Some(&first)).is_err());
+        assert!(settled("a --gpu-sharing", Some(&first)).is_err());
     }
 
     #[test]

@@ -200,6 +200,24 @@ impl Link {
         }
     }
 
+    /// As [`Link::exchange`], for a request that has the caller's own memory written to. That
+    /// cannot be handed back early, so this waits, as a read of the mount does, while the agent lives.
+    pub fn exchange_to_the_end(
+        &mut self,
+        request: &Request,
+        descriptor: BorrowedFd<'_>,
+    ) -> Result<Reply, Fault> {
+        self.channel.send(request, Some(descriptor)).map_err(Fault::Broken)?;
+        loop {
+            match self.channel.receive() {
+                Ok((Reply::Refused(refusal), _)) => return Err(Fault::Refused(refusal)),
+                Ok((reply, _)) => return Ok(reply),
+                Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {}
+                Err(cause) => return Err(Fault::Broken(cause)),
+            }
+        }
+    }
+
     /// At least `len` bytes that the agent has mapped. They are the caller's while it keeps them.
     pub fn memory(&mut self, len: usize) -> Result<(Slot, Arc<SharedMemory>), Fault> {
         let len = Slots::size_for(len);

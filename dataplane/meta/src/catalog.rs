@@ -111,7 +111,7 @@ impl Catalog {
 }
 
 fn validate(spec: &VolumeSpec) -> Result<()> {
-    let VolumeSpec { name, capacity, tiers, replicas, min_replicas, passthrough: _ } = spec;
+    let VolumeSpec { name, capacity, tiers, replicas, min_replicas, .. } = spec;
     let problem = if name.is_empty() || name.len() > MAX_VOLUME_NAME_BYTES {
         format!("a volume's name must have 1 to {MAX_VOLUME_NAME_BYTES} bytes")
     } else if *capacity == 0 {

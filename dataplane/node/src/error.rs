@@ -16,6 +16,8 @@ pub enum Error {
     UnexpectedReply,
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Gpu(#[from] tierline_gpu_tier::Error),
     #[error("no node has room for the data; delete files, or add or enlarge a tier")]
     ClusterFull,
     /// May pass: a node that could serve or take the block did not answer.

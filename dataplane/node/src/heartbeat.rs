@@ -61,6 +61,7 @@ pub fn beat(node: &Node) -> Result<(), CallError> {
 }
 
 fn free(node: &Node, orders: &Orders) -> Result<(), Error> {
+    node.blocks.forget_on_gpus(&orders.freed, &orders.drop_volumes);
     let store = &node.blocks.store;
     store.remove(&orders.drop_blocks)?;
     store.forget_cached(&orders.freed)?;

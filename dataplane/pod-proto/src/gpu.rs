@@ -23,8 +23,9 @@ pub enum GpuRequest {
     Attach { gpu: GpuId },
     /// From the GPU tier into the start of the window. Answered by `Read`.
     Read { ticket: Ticket, offset: u64, len: u32 },
-    /// Bytes that the client has read through host memory. Answered by `Done`.
-    StagedIn { ticket: Ticket, gpu: GpuId, bytes: u64 },
+    /// Bytes that the client has read from outside the tier, and how many of them came through
+    /// host memory. Answered by `Done`.
+    Missed { ticket: Ticket, gpu: GpuId, bytes: u64, staged: u64 },
     /// Bytes that it has written that way. Answered by `Done`.
     StagedOut { bytes: u64 },
     /// Answered by `Progress`, after which the client asks again, or by `Mapped`.

@@ -14,3 +14,5 @@ pub const NAMES_PER_BATCH: usize = 1024;
 pub const MAX_BATCHED_FILE_BYTES: u64 = 16 << 20;
 /// Each file of a batch starts on a cache line, which suits any element type too.
 pub const BATCH_ALIGNMENT: usize = 64;
+/// GPU memory that one request has registered. Several fit the smallest BAR1.
+pub const MAX_DIRECT_BYTES: usize = 32 << 20;

@@ -63,6 +63,18 @@ pub enum Request {
         ticket: Ticket,
         tier: String,
     },
+    /// Whether to try [`Request::ReadDirect`] on the range. Answered by [`Reply::Remote`].
+    PlanDirect {
+        ticket: Ticket,
+        range: Range<u64>,
+        exports_dma_buf: bool,
+    },
+    /// Carries a dma-buf, which other nodes may write to until the reply, [`Reply::Placed`].
+    ReadDirect {
+        ticket: Ticket,
+        offset: u64,
+        into: GpuSpan,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +105,15 @@ pub enum Reply {
     Mapped {
         size: u64,
     },
+    /// Whether some of the range is only on other nodes.
+    Remote(bool),
+    /// The file had `bytes` bytes there. All are in place but `rest`, by the file's offsets, which
+    /// is on this node, is holes, or met `failure`.
+    Placed {
+        bytes: u32,
+        rest: Vec<Range<u64>>,
+        failure: Option<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,6 +124,18 @@ pub enum Refusal {
     Declined(String),
     /// The mount would fail in the same way.
     Failed { errno: i32, reason: String },
+}
+
+/// Bytes in one allocation of a client's GPU memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuSpan {
+    pub pci_address: String,
+    /// Never used for another allocation of the process, unlike the address.
+    pub buffer: u64,
+    pub address: u64,
+    pub len: u32,
+    /// How far into the dma-buf the first byte lies.
+    pub lead: u32,
 }
 
 /// What became of one name in a batch.

@@ -50,6 +50,23 @@ pub struct PassthroughReport {
     pub off: Option<String>,
 }
 
+/// How bytes reached this node's clients' GPU memory (received), and left it (sent).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuReport {
+    /// Through host memory, as the clients report it.
+    pub staged: Traffic,
+    /// By GPUDirect RDMA.
+    pub direct: Traffic,
+    /// Copied from a GPU tier, within the GPU.
+    pub tier_bytes: u64,
+    /// The sizes of the GPU tiers' copies that clients mapped.
+    pub shared_bytes: u64,
+    /// Why the last transfer that could have used GPUDirect did not.
+    pub direct_off: Option<String>,
+    /// Why the last read into a GPU did not come from a GPU tier.
+    pub tier_missed: Option<String>,
+}
+
 /// Where this node's readers found their bytes, passthrough aside.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReadReport {
@@ -64,6 +81,7 @@ pub struct NodeReport {
     pub reads: ReadReport,
     pub passthrough: PassthroughReport,
     pub network: NetworkReport,
+    pub gpu: GpuReport,
     /// Blocks that failed their checksum, on a disk or on a wire.
     pub damaged_blocks: u64,
 }

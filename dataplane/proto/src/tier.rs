@@ -12,6 +12,9 @@ pub enum Medium {
     Dram,
     #[serde(rename = "NVMe")]
     Nvme,
+    /// Holds only copies of whole files, never a replica.
+    #[serde(rename = "GPU")]
+    Gpu,
 }
 
 impl Medium {
@@ -26,6 +29,7 @@ impl fmt::Display for Medium {
         f.pad(match self {
             Self::Dram => "DRAM",
             Self::Nvme => "NVMe",
+            Self::Gpu => "GPU",
         })
     }
 }
@@ -34,10 +38,10 @@ impl FromStr for Medium {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        [Self::Dram, Self::Nvme]
+        [Self::Dram, Self::Nvme, Self::Gpu]
             .into_iter()
             .find(|medium| medium.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| format!("{text:?} is not a medium; use DRAM or NVMe"))
+            .ok_or_else(|| format!("{text:?} is not a medium; use GPU, DRAM or NVMe"))
     }
 }
 
@@ -51,6 +55,9 @@ pub struct TierSpec {
     /// The folder under which an NVMe tier keeps its data.
     #[serde(default)]
     pub path: Option<PathBuf>,
+    /// The GPUs that share a GPU tier's capacity equally, by number or UUID; empty means all.
+    #[serde(default)]
+    pub devices: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -17,13 +17,23 @@ pub struct VolumeSpec {
     /// With fewer copies than this, a write fails.
     pub min_replicas: u8,
     pub passthrough: bool,
+    /// Clients may map the GPU tier's copies, and so could change them under each other.
+    pub gpu_sharing: bool,
 }
 
 impl VolumeSpec {
     /// A volume with the default policy.
     pub fn new(name: impl Into<String>, capacity: u64) -> Self {
         let name = name.into();
-        Self { name, capacity, tiers: Vec::new(), replicas: 2, min_replicas: 1, passthrough: true }
+        Self {
+            name,
+            capacity,
+            tiers: Vec::new(),
+            replicas: 2,
+            min_replicas: 1,
+            passthrough: true,
+            gpu_sharing: false,
+        }
     }
 
     pub fn allows(&self, tier: &TierName) -> bool {

@@ -33,8 +33,8 @@ impl Session {
             }
             GpuRequest::Attach { gpu } => self.attach(Uuid(gpu), descriptor)?,
             GpuRequest::Read { ticket, offset, len } => self.read_from_tier(ticket, offset, len)?,
-            GpuRequest::StagedIn { ticket, gpu, bytes } => {
-                self.staged_in(ticket, Uuid(gpu), bytes)?
+            GpuRequest::Missed { ticket, gpu, bytes, staged } => {
+                self.missed(ticket, Uuid(gpu), bytes, staged)?
             }
             GpuRequest::StagedOut { bytes } => {
                 self.mount.volume.gpu_traffic(|report| add(&mut report.staged.sent_bytes, bytes));
@@ -80,11 +80,11 @@ impl Session {
         Ok(Reply::Read { bytes: bytes as u32 })
     }
 
-    fn staged_in(&self, ticket: Ticket, gpu: Uuid, bytes: u64) -> Result<Reply> {
+    fn missed(&self, ticket: Ticket, gpu: Uuid, bytes: u64, staged: u64) -> Result<Reply> {
         let volume = &self.mount.volume;
         let file = OpenFile::to_read(volume, self.readable(ticket)?)?;
         let bytes = bytes.min(file.attr.size);
-        volume.gpu_traffic(|report| add(&mut report.staged.received_bytes, bytes));
+        volume.gpu_traffic(|report| add(&mut report.staged.received_bytes, staged.min(bytes)));
         match volume.note_gpu_miss(file.attr.ino, gpu, bytes) {
             Ok(()) | Err(Error::Gpu(_)) => Ok(Reply::Done),
             Err(error) => Err(failed(error)),

@@ -12,6 +12,7 @@
 mod batch;
 mod budget;
 mod credentials;
+mod direct;
 mod door;
 mod gpu;
 pub mod limits;

@@ -99,7 +99,8 @@ impl MountService {
     /// Hangs up on every client, after the unmount.
     pub fn close(&self) {
         for socket in self.sockets.lock().take().into_iter().flat_map(HashMap::into_values) {
-            if let Err(error) = rustix::net::shutdown(socket, rustix::net::Shutdown::Both) {
+            // A read that is under way is still answered: until then, its buffer is being written.
+            if let Err(error) = rustix::net::shutdown(socket, rustix::net::Shutdown::Read) {
                 tracing::debug!(%error, "a client had already gone");
             }
         }

@@ -13,6 +13,7 @@ use tierline_proto::limits::{BLOCK_BYTES, MAX_FILE_BYTES};
 use crate::batch::Batch;
 use crate::budget::Share;
 use crate::credentials::Credentials;
+use crate::direct::Direct;
 use crate::open_file::{OpenFile, failed};
 use crate::prefetch::Job;
 use crate::spread::{Help, spread};
@@ -29,12 +30,14 @@ pub struct Session {
     pub mount: Arc<MountService>,
     pub gpu: crate::gpu::Held,
     client: Credentials,
+    direct: Direct,
     slots: [Option<(SharedMemory, Share)>; SLOTS],
 }
 
 impl Session {
     pub fn new(mount: Arc<MountService>, client: Credentials) -> Self {
-        Self { mount, gpu: Default::default(), client, slots: Default::default() }
+        let direct = Direct::new(mount.volume.clone());
+        Self { mount, gpu: Default::default(), client, direct, slots: Default::default() }
     }
 
     /// Returns what ended it.
@@ -69,6 +72,12 @@ impl Session {
             Request::Gpu(request) => return self.handle_gpu(request, descriptor),
             Request::Warm { ticket, tier, pin, from } => self.warm(ticket, &tier, pin, from)?,
             Request::Unpin { ticket, tier } => self.unpin(ticket, &tier)?,
+            Request::PlanDirect { ticket, range, exports_dma_buf } => {
+                self.direct.plan(self.readable(ticket)?, range, exports_dma_buf)?
+            }
+            Request::ReadDirect { ticket, offset, into } => {
+                self.direct.read(self.readable(ticket)?, offset, &into, descriptor)?
+            }
         };
         Ok((reply, None))
     }
@@ -89,6 +98,7 @@ impl Session {
     }
 
     fn share(&mut self, Slot(slot): Slot, descriptor: Option<OwnedFd>) -> Result<Reply> {
+        self.direct.forget(Slot(slot));
         let slot = self
             .slots
             .get_mut(usize::from(slot))
@@ -130,18 +140,23 @@ impl Session {
         let _open = OpenFile::to_read(volume, ino)?;
         let offset = offset.min(MAX_FILE_BYTES);
         let end = offset + u64::from(len);
-        let starts = (offset / BLOCK..end.div_ceil(BLOCK)).map(|block| block * BLOCK);
-        let parts: Vec<_> = starts.map(|start| start.max(offset)..end.min(start + BLOCK)).collect();
+        let (mut reached, parts): (_, Vec<_>) =
+            match self.direct.fill_shared(ino, offset..end, into, memory)? {
+                Some(placed) => {
+                    (offset + placed.len, placed.rest.into_iter().flat_map(by_block).collect())
+                }
+                None => (end, by_block(offset..end).collect()),
+            };
         let outcomes = spread(&self.mount.service.helpers, Help::AtOnce, parts.len(), |index| {
             let Range { start, end } = parts[index];
             let bytes = volume.read(ino, start, (end - start) as u32).map_err(failed)?;
             memory.write((start - offset) as usize, &bytes);
             Ok(start + bytes.len() as u64)
         });
-        let mut reached = offset;
         for (part, outcome) in parts.iter().zip(outcomes) {
-            reached = outcome?;
-            if reached < part.end {
+            let read_to = outcome?;
+            if read_to < part.end {
+                reached = read_to;
                 break;
             }
         }
@@ -197,6 +212,11 @@ impl Session {
         self.mount.volume.locate(self.readable(ticket)?, from, add).map_err(failed)?;
         Ok(Reply::Locations { page, next })
     }
+}
+
+fn by_block(Range { start, end }: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let starts = (start / BLOCK..end.div_ceil(BLOCK)).map(|block| block * BLOCK);
+    starts.map(move |at| at.max(start)..end.min(at + BLOCK))
 }
 
 pub fn refuse(errno: i32, reason: &str) -> Refusal {

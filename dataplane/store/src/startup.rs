@@ -24,8 +24,9 @@ use crate::{
 
 impl Tiers {
     pub fn open(config: StoreConfig, pool: Pool) -> Result<Self> {
-        let StoreConfig { state, tiers: specs } = config;
+        let StoreConfig { state, tiers: mut specs } = config;
         check_names(&specs)?;
+        specs.retain(|spec| spec.medium != Medium::Gpu);
         let state = std::path::absolute(&state).at(&state)?;
         let lock = lock_state(&state)?;
         let run_dir = state.join(state_dir::RUN);
@@ -157,6 +158,7 @@ fn open_tier(
                 .and_then(|()| Tier::open(config, pool))
                 .map_err(|error| format!("cannot set up its memory: {error}"))
         }
+        (Medium::Gpu, _) => Err("GPU memory is no home for blocks".into()),
         (Medium::Nvme, None) => {
             Err("an NVMe tier needs a path; set it to a folder on the disk".into())
         }

@@ -263,7 +263,13 @@ mod tests {
     fn a_writer_gets_no_further_ahead_than_the_disk_can_follow() {
         let dir = tempfile::tempdir().unwrap();
         let (name, path) = ("nvme".parse().unwrap(), Some(dir.path().into()));
-        let nvme = TierSpec { name, medium: Medium::Nvme, capacity: ByteSize(64 << 20), path };
+        let nvme = TierSpec {
+            name,
+            medium: Medium::Nvme,
+            capacity: ByteSize(64 << 20),
+            path,
+            devices: Vec::new(),
+        };
         let config = StoreConfig { state: dir.path().join("state"), tiers: vec![nvme] };
         let tiers = Tiers::open(config.clone(), Pool::new(1).unwrap()).unwrap();
         tiers.backlog.0.lock().speed = Some(f64::from(PIECE_BYTES));

@@ -108,7 +108,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn start_node(&mut self, index: usize, meta: SocketAddr, rdma: &Rdma) -> Result<()> {
-        let name = format!("node{}", index + 1);
+        let name = node_name(index);
         let folder = self.state.folder().join(&name);
         let address = self.free_address()?;
         let mut command = self.command("node", &name, address)?;
@@ -117,11 +117,14 @@ impl<'a> Cluster<'a> {
         for port in &rdma.ports {
             command.arg(format!("--rdma-port={port}"));
         }
-        for (name, medium, capacity, path) in [
+        let gpu = self.settings.gpu.map(|capacity| ("gpu", Medium::Gpu, capacity, None));
+        let tiers = [
             ("dram", Medium::Dram, self.settings.dram, None),
             ("nvme", Medium::Nvme, self.settings.nvme, Some(folder.clone())),
-        ] {
-            let tier = TierSpec { name: name.parse()?, medium, capacity, path };
+        ];
+        for (name, medium, capacity, path) in tiers.into_iter().chain(gpu) {
+            let tier =
+                TierSpec { name: name.parse()?, medium, capacity, path, devices: Vec::new() };
             let tier = serde_json::to_string(&tier).context("give --state a path that is UTF-8")?;
             command.args(["--tier", &tier]);
         }
@@ -184,15 +187,18 @@ impl<'a> Cluster<'a> {
     }
 
     fn make_volume(&self, client: &MetaClient) -> Result<VolumeId> {
-        let Settings { nodes, replicas, nvme, .. } = *self.settings;
+        let Settings { nodes, replicas, nvme, gpu_sharing, .. } = *self.settings;
         // Every replica ends up on NVMe, so DRAM adds nothing to what the nodes can hold.
         let total = nvme.0.saturating_mul(nodes as u64).min(i64::MAX.unsigned_abs());
         let quota = total / u64::from(replicas.max(1));
         let volume = match client.find_volume(VOLUME_NAME)? {
             Some(volume) if volume.spec.capacity == quota => volume,
             Some(volume) => client.resize_volume(volume.id, quota)?,
-            None => client
-                .create_volume(&VolumeSpec { replicas, ..VolumeSpec::new(VOLUME_NAME, quota) })?,
+            None => client.create_volume(&VolumeSpec {
+                replicas,
+                gpu_sharing,
+                ..VolumeSpec::new(VOLUME_NAME, quota)
+            })?,
         };
         Ok(volume.id)
     }
@@ -243,6 +249,10 @@ impl Node {
             thread::sleep(POLL_INTERVAL);
         }
     }
+}
+
+pub fn node_name(index: usize) -> String {
+    format!("node{}", index + 1)
 }
 
 /// Takes a step on all nodes at once, and returns the errors.

@@ -35,6 +35,11 @@ pub struct Settings {
     pub replicas: u8,
     pub dram: ByteSize,
     pub nvme: ByteSize,
+    /// For this run only: GPU memory holds nothing that a later one needs.
+    #[serde(skip)]
+    pub gpu: Option<ByteSize>,
+    #[serde(default)]
+    pub gpu_sharing: bool,
     /// Where a crash of this run leaves dead mounts.
     pub mountpoints: Vec<String>,
 }

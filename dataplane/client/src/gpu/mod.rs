@@ -1,5 +1,6 @@
 //! The routes between a file and GPU memory.
 
+mod direct;
 mod memory;
 mod staged;
 mod tier;
@@ -29,10 +30,11 @@ impl Open {
             Ok(bytes) => return Ok(Transfer::by(Route::GpuTier, bytes)),
             Err(fault) => fault.into_reason("read", &self.path)?,
         };
-        let transfer = self.read_staged(offset, target)?;
+        let (transfer, staged) = self.read_direct(served, offset, target)?;
         let (gpu, bytes) = (target.device.info().uuid.0, transfer.bytes as u64);
-        let untold =
-            tell(served, || Ok(GpuRequest::StagedIn { ticket: served.ticket()?, gpu, bytes }));
+        let untold = tell(served, || {
+            Ok(GpuRequest::Missed { ticket: served.ticket()?, gpu, bytes, staged })
+        });
         Ok(transfer.also_because(Some(missed)).also_because(untold))
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tierline_proto::limits::NODE_SILENT_AFTER;
-use tierline_proto::{Member, Membership, NodeStatus, TierReport, TierRoom};
+use tierline_proto::{Medium, Member, Membership, NodeStatus, TierReport, TierRoom};
 
 use super::{Node, Nodes, Session};
 use crate::{Result, database::Database};
@@ -29,13 +29,14 @@ impl Node {
             durable: tier.medium.is_durable(),
             available: if tier.problem.is_some() { 0 } else { tier.available },
         };
+        let homes = self.record.report.tiers.iter().filter(|tier| tier.medium != Medium::Gpu);
         Member {
             id: self.id,
             name: self.record.name.clone(),
             zone: self.record.zone.clone(),
             address: self.record.address,
             up: self.presumed_up(now),
-            tiers: self.record.report.tiers.iter().map(room).collect(),
+            tiers: homes.map(room).collect(),
         }
     }
 }

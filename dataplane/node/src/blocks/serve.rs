@@ -5,7 +5,7 @@ use std::ops::Range;
 use tierline_memory::Pieces;
 use tierline_proto::{BlockId, PeerCommand, PeerError};
 use tierline_store::{Policy, Role, StoreError};
-use tierline_transport::{Holder, TransferError};
+use tierline_transport::{DevicePieces, Holder, TransferError};
 
 use super::Blocks;
 
@@ -25,6 +25,10 @@ impl Holder for Blocks {
             return Ok(pieces);
         }
         self.store.read(block, wanted).map_err(refusal)
+    }
+
+    fn serve_from_device(&self, block: BlockId, wanted: Range<u32>) -> Option<DevicePieces> {
+        self.expose_on_gpu(block, wanted)
     }
 
     fn command(&self, command: PeerCommand) -> Result<(), PeerError> {

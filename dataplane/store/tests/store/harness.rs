@@ -58,7 +58,13 @@ impl Node {
 
     pub fn tier(&self, name: &str, medium: Medium, mib: u64) -> TierSpec {
         let path = medium.is_durable().then(|| self.path("disk"));
-        TierSpec { name: name.parse().unwrap(), medium, capacity: ByteSize(mib * MIB), path }
+        TierSpec {
+            name: name.parse().unwrap(),
+            medium,
+            capacity: ByteSize(mib * MIB),
+            path,
+            devices: Vec::new(),
+        }
     }
 
     /// Puts a tmpfs with these options in the disk's place.
