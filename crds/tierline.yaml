@@ -151,7 +151,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: DRAM or disk space that nodes give to tierline's volumes.
+        description: GPU memory, DRAM or disk space that nodes give to tierline's volumes.
         properties:
           spec:
             description: What each selected node gives.
@@ -164,13 +164,19 @@ spec:
                   rule: type(self) == int || isQuantity(self)
                 - message: spec.capacity is too small; give at least 64Mi
                   rule: 'type(self) == int ? self >= 67108864 : !isQuantity(self) || !quantity(self).isLessThan(quantity(''67108864''))'
+              devices:
+                description: 'For GPU: the GPUs that share the capacity equally, by number or by UUID. Empty means all.'
+                items:
+                  x-kubernetes-int-or-string: true
+                maxItems: 64
+                type: array
               medium:
-                description: DRAM or NVMe. Any local disk can be an NVMe tier.
+                description: GPU, DRAM or NVMe. Any local disk can be an NVMe tier.
                 maxLength: 64
                 type: string
                 x-kubernetes-validations:
-                - message: unknown spec.medium; use DRAM or NVMe
-                  rule: self in ['DRAM', 'NVMe']
+                - message: unknown spec.medium; use GPU, DRAM or NVMe
+                  rule: self in ['GPU', 'DRAM', 'NVMe']
                 - message: spec.medium cannot change; create another StorageTier
                   rule: self == oldSelf
               nodeSelector:
@@ -198,8 +204,11 @@ spec:
               reason: FieldValueRequired
               rule: self.medium != 'NVMe' || has(self.path)
             - fieldPath: .path
-              message: a DRAM tier has no spec.path; remove it, or set spec.medium to NVMe
-              rule: self.medium != 'DRAM' || !has(self.path)
+              message: a DRAM or GPU tier has no spec.path; remove it, or set spec.medium to NVMe
+              rule: '!(self.medium in [''DRAM'', ''GPU'']) || !has(self.path)'
+            - fieldPath: .devices
+              message: only a GPU tier has spec.devices; remove it, or set spec.medium to GPU
+              rule: self.medium == 'GPU' || !has(self.devices)
           status:
             nullable: true
             properties:

@@ -10,6 +10,10 @@ image:
 # off: TCP alone. With the first two, agents use the host's network.
 rdma: auto
 
+# The RuntimeClass, usually nvidia, for agents that have a GPU tier. Leave it empty if the nodes'
+# default runtime is NVIDIA's.
+gpuRuntimeClass: ""
+
 # The kubelet's --root-dir.
 kubeletDir: /var/lib/kubelet
 
@@ -30,7 +34,7 @@ storageClass:
   default: false
   reclaimPolicy: Delete
   volumeBindingMode: Immediate
-  # tiers, replicas, minReplicas and passthrough.
+  # tiers, replicas, minReplicas, passthrough and gpuSharing.
   parameters: {}
 
 # Where the meta server keeps its state. The first install decides for good.

@@ -13,6 +13,8 @@ pub struct Settings {
     pub image_pull_policy: String,
     pub image_pull_secrets: Vec<LocalObjectReference>,
     pub rdma: RdmaMode,
+    /// For agents that have a GPU tier.
+    pub gpu_runtime_class: Option<String>,
     /// Where the meta server's state should go. Only a first install can choose.
     pub meta: MetaStore,
     pub meta_resources: ResourceRequirements,

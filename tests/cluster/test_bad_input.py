@@ -10,7 +10,7 @@ from manifests import HOSTNAME, claim, pod, storage_class, tier
 @pytest.mark.parametrize(
     ("spec", "refusal"),
     [
-        ({"medium": "Tape", "capacity": "1Gi"}, "spec.medium; use DRAM or NVMe"),
+        ({"medium": "Tape", "capacity": "1Gi"}, "spec.medium; use GPU, DRAM or NVMe"),
         ({"medium": "DRAM", "capacity": "0"}, "spec.capacity is too small; give at least"),
         ({"medium": "DRAM", "capacity": 0}, "spec.capacity is too small; give at least"),
         ({"medium": "DRAM", "capacity": "lots"}, "spec.capacity is not a quantity; write it like"),

@@ -40,6 +40,7 @@ image: {{ include "tierline.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 imagePullSecrets: {{ include "tierline.pullSecrets" . }}
 rdma: {{ .Values.rdma | default "off" | quote }}
+gpuRuntimeClass: {{ .Values.gpuRuntimeClass | default nil | toJson }}
 meta:
   node: {{ .Values.meta.node | default nil | toJson }}
   claim: {{ .Values.meta.claim | default nil | toJson }}

@@ -1,4 +1,4 @@
-//! StorageTier: DRAM or disk space that nodes give to tierline.
+//! StorageTier: GPU memory, DRAM or disk space that nodes give to tierline.
 
 use std::{
     borrow::Cow,
@@ -16,6 +16,8 @@ use crate::names;
 
 /// Sixteen blocks: with less, a few writers fill the tier.
 const MIN_CAPACITY: ByteSize = ByteSize(64 << 20);
+/// More GPUs than any machine has.
+const MAX_DEVICES: usize = 64;
 /// Folders that a tier's own may neither be inside nor contain.
 const RESERVED: [&str; 5] = [names::AGENT_STATE, names::META_STATE, "/dev", "/proc", "/sys"];
 
@@ -29,7 +31,7 @@ const RESERVED: [&str; 5] = [names::AGENT_STATE, names::META_STATE, "/dev", "/pr
     kind = "StorageTier",
     category = "tierline",
     status = "StorageTierStatus",
-    doc = "DRAM or disk space that nodes give to tierline's volumes.",
+    doc = "GPU memory, DRAM or disk space that nodes give to tierline's volumes.",
     printcolumn = r#"{"name":"Medium","type":"string","jsonPath":".spec.medium"}"#,
     printcolumn = r#"{"name":"Capacity","type":"string","jsonPath":".status.capacity"}"#,
     printcolumn = r#"{"name":"Nodes","type":"string","jsonPath":".status.readyNodes"}"#,
@@ -47,17 +49,22 @@ const RESERVED: [&str; 5] = [names::AGENT_STATE, names::META_STATE, "/dev", "/pr
         "message": "an NVMe tier needs spec.path; name a folder on the nodes' disk, such as /mnt/nvme",
     },
     {
-        "rule": "self.medium != 'DRAM' || !has(self.path)",
+        "rule": "!(self.medium in ['DRAM', 'GPU']) || !has(self.path)",
         "fieldPath": ".path",
-        "message": "a DRAM tier has no spec.path; remove it, or set spec.medium to NVMe",
+        "message": "a DRAM or GPU tier has no spec.path; remove it, or set spec.medium to NVMe",
+    },
+    {
+        "rule": "self.medium == 'GPU' || !has(self.devices)",
+        "fieldPath": ".devices",
+        "message": "only a GPU tier has spec.devices; remove it, or set spec.medium to GPU",
     },
 ]))]
 pub struct StorageTierSpec {
-    /// DRAM or NVMe. Any local disk can be an NVMe tier.
+    /// GPU, DRAM or NVMe. Any local disk can be an NVMe tier.
     #[schemars(length(max = 64), extend("x-kubernetes-validations" = [
         {
-            "rule": "self in ['DRAM', 'NVMe']",
-            "message": "unknown spec.medium; use DRAM or NVMe",
+            "rule": "self in ['GPU', 'DRAM', 'NVMe']",
+            "message": "unknown spec.medium; use GPU, DRAM or NVMe",
         },
         {
             "rule": "self == oldSelf",
@@ -83,6 +90,33 @@ pub struct StorageTierSpec {
         },
     ]))]
     pub path: Option<String>,
+    /// For GPU: the GPUs that share the capacity equally, by number or by UUID. Empty means all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "devices_schema")]
+    pub devices: Vec<serde_json::Value>,
+}
+
+fn devices_schema(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "array",
+        "maxItems": MAX_DEVICES,
+        "items": {"x-kubernetes-int-or-string": true},
+    })
+}
+
+/// A number, or a UUID as `nvidia-smi -L` prints it.
+fn checked_device(device: &serde_json::Value) -> Result<String, String> {
+    let name = device.as_str().map_or_else(|| device.to_string(), str::to_owned);
+    let is_uuid = name.strip_prefix("GPU-").is_some_and(|uuid| {
+        uuid.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+            && uuid.chars().all(|it| it == '-' || it.is_ascii_hexdigit())
+    });
+    if is_uuid || name.parse::<u8>().is_ok() {
+        return Ok(name);
+    }
+    Err(format!(
+        "spec.devices: {name:.64} names no GPU; give a number, or a UUID from nvidia-smi -L"
+    ))
 }
 
 /// A Kubernetes quantity. The stock `IntOrString` holds no integer over 2 GiB.
@@ -173,10 +207,11 @@ impl StorageTier {
             return Err(format!("spec.capacity is too small; give at least {MIN_CAPACITY}"));
         }
         let path = match medium {
-            Medium::Dram => None,
+            Medium::Dram | Medium::Gpu => None,
             Medium::Nvme => Some(self.checked_path()?),
         };
-        Ok(TierSpec { name, medium, capacity, path })
+        let devices = self.spec.devices.iter().map(checked_device).collect::<Result<_, _>>()?;
+        Ok(TierSpec { name, medium, capacity, path, devices })
     }
 
     fn checked_path(&self) -> Result<PathBuf, String> {
@@ -207,6 +242,16 @@ mod tests {
         StorageTier::new(name, serde_json::from_value(spec).unwrap()).checked()
     }
 
+    fn gpu(devices: Value) -> Value {
+        json!({"medium": "GPU", "capacity": "1Gi", "devices": devices})
+    }
+
+    #[test]
+    fn a_gpu_is_named_by_its_number_or_its_uuid() {
+        let uuid = "GPU-8f6c1d2e-0a1b-4c3d-9e8f-0123456789ab";
+        assert_eq!(check("a", gpu(json!([0, "1", uuid]))).unwrap().devices, ["0", "1", uuid]);
+    }
+
     #[test]
     fn a_capacity_is_a_quantity_or_a_large_integer() {
         for capacity in [json!("10Gi"), json!(10u64 << 30), json!("10240Mi")] {
@@ -219,7 +264,10 @@ mod tests {
     fn a_bad_tier_is_refused_by_its_field() {
         let disk = |path| json!({"medium": "NVMe", "capacity": "1Gi", "path": path});
         for (name, spec, field) in [
-            ("a", json!({"medium": "GPU", "capacity": "1Gi"}), "spec.medium"),
+            ("a", json!({"medium": "tape", "capacity": "1Gi"}), "spec.medium"),
+            ("a", gpu(json!([-1])), "spec.devices"),
+            ("a", gpu(json!([0, "all"])), "spec.devices"),
+            ("a", gpu(json!(["GPU-1234"])), "spec.devices"),
             ("a", json!({"medium": "DRAM", "capacity": 0}), "spec.capacity"),
             ("a", json!({"medium": "DRAM", "capacity": -1}), "spec.capacity"),
             ("a", json!({"medium": "DRAM", "capacity": "lots"}), "spec.capacity"),

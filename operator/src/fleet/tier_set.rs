@@ -11,6 +11,8 @@ use crate::api::StorageTier;
 
 /// An agent's own memory, beside its tiers.
 const AGENT_MEMORY: u64 = 256 << 20;
+/// An allowance for the CUDA driver's own use of host memory.
+const CUDA_MEMORY: u64 = 512 << 20;
 /// An agent that asked for more of a node would displace every other pod, or never be scheduled.
 const MAX_MEMORY_PERCENT: u64 = 90;
 
@@ -36,15 +38,21 @@ impl TierSet {
         for tier in &self.0 {
             hash.update(format!("{} {} {} ", tier.name, tier.medium, tier.capacity.0));
             hash.update(tier.path.as_deref().unwrap_or("".as_ref()).as_os_str().as_encoded_bytes());
+            hash.update(tier.devices.join(","));
             hash.update([0]);
         }
         SetId(hash.finalize()[..5].iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
+    pub fn uses_gpus(&self) -> bool {
+        self.0.iter().any(|tier| tier.medium == Medium::Gpu)
+    }
+
     /// What its agent requests.
     pub fn memory(&self) -> ByteSize {
+        let own = AGENT_MEMORY + if self.uses_gpus() { CUDA_MEMORY } else { 0 };
         let dram = self.0.iter().filter(|tier| tier.medium == Medium::Dram);
-        ByteSize(dram.map(|tier| tier.capacity.0).fold(AGENT_MEMORY, u64::saturating_add))
+        ByteSize(dram.map(|tier| tier.capacity.0).fold(own, u64::saturating_add))
     }
 
     /// This set with `tier` added or replaced, if a node with that much memory can run it.
@@ -114,6 +122,11 @@ pub mod tests {
         Arc::new(StorageTier::new(name, serde_json::from_value(spec).unwrap()))
     }
 
+    pub fn gpu(name: &str, devices: &[u8]) -> Arc<StorageTier> {
+        let spec = json!({"medium": "GPU", "capacity": "20Gi", "devices": devices});
+        Arc::new(StorageTier::new(name, serde_json::from_value(spec).unwrap()))
+    }
+
     pub fn set_of(tiers: &[Arc<StorageTier>]) -> TierSet {
         place(tiers, &TierSet::default(), ByteSize(u64::MAX)).set
     }
@@ -152,5 +165,6 @@ pub mod tests {
         assert_eq!(id, set_of(&[nvme("b", "/mnt/"), dram("a", "1024Mi")]).id());
         assert_ne!(id, set_of(&[dram("a", "2Gi"), nvme("b", "/mnt")]).id());
         assert_ne!(id, set_of(&[dram("a", "1Gi"), nvme("b", "/srv")]).id());
+        assert_ne!(set_of(&[gpu("a", &[0])]).id(), set_of(&[gpu("a", &[1])]).id());
     }
 }

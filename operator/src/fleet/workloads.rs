@@ -130,7 +130,7 @@ impl Workloads {
             );
             volumes.push(json!({"name": "host", "hostPath": {"path": "/", "type": "Directory"}}));
         }
-        let pod = json!({
+        let mut pod = json!({
             "priorityClassName": "system-node-critical",
             "nodeSelector": {names::TIER_SET_LABEL: id.0},
             "tolerations": [{"operator": "Exists"}],
@@ -143,6 +143,9 @@ impl Workloads {
             "terminationGracePeriodSeconds": AGENT_STOP_SECONDS,
             "volumes": volumes,
         });
+        if let Some(class) = self.settings.gpu_runtime_class.as_ref().filter(|_| set.uses_gpus()) {
+            pod["runtimeClassName"] = json!(class);
+        }
         Ok(json!({
             "apiVersion": "apps/v1",
             "kind": "DaemonSet",
@@ -175,13 +178,23 @@ impl Workloads {
         let mut resources = self.settings.agent_resources.clone();
         let memory = Quantity(format!("{}Mi", set.memory().0.div_ceil(1 << 20)));
         resources.requests.get_or_insert_default().insert("memory".into(), memory);
+        let mut env = vec![
+            json!({"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}),
+            json!({"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
+        ];
+        if set.uses_gpus() {
+            // A request for nvidia.com/gpu would take the GPUs from the training pods.
+            env.extend([
+                json!({"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}),
+                json!({"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"}),
+                // So that spec.devices numbers them as nvidia-smi does.
+                json!({"name": "CUDA_DEVICE_ORDER", "value": "PCI_BUS_ID"}),
+            ]);
+        }
         Ok(json!({
             "name": names::AGENT_COMPONENT,
             "command": command,
-            "env": [
-                {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
-                {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-            ],
+            "env": env,
             "ports": [{"name": "data", "containerPort": DATA_PORT}],
             "readinessProbe": {
                 "exec": {"command": ["tierline", "probe", "--state", names::AGENT_STATE]},

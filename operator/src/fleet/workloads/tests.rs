@@ -7,7 +7,7 @@ use tierline_proto::{ClusterId, ClusterKey};
 use super::*;
 use crate::{
     api::{MetaStore, StorageClusterSpec},
-    fleet::tier_set::tests::{dram, nvme, set_of},
+    fleet::tier_set::tests::{dram, gpu, nvme, set_of},
 };
 
 fn workloads(rdma: RdmaMode, meta: MetaStore) -> Workloads {
@@ -70,6 +70,26 @@ fn an_agent_gets_only_as_much_of_the_host_as_it_needs() {
     assert_eq!(host_paths(&pod), [names::AGENT_STATE]);
     assert_eq!(pod.host_network, Some(false));
     assert_eq!(agent_pod(RdmaMode::Auto, &TierSet::default()).host_network, Some(true));
+}
+
+#[test]
+fn only_an_agent_with_a_gpu_tier_sees_the_gpus_and_it_claims_none() {
+    for (tier, class, expected_class, visible, memory) in [
+        (gpu("a", &[1]), Some("nvidia"), Some("nvidia"), Some("all"), "768Mi"),
+        (gpu("a", &[]), None, None, Some("all"), "768Mi"),
+        (nvme("a", "/mnt"), Some("nvidia"), None, None, "256Mi"),
+    ] {
+        let mut workloads = workloads(RdmaMode::Auto, MetaStore::default());
+        workloads.settings.gpu_runtime_class = class.map(str::to_owned);
+        let agents = typed::<DaemonSet>(workloads.agents(&set_of(&[tier])).unwrap());
+        let pod = agents.spec.unwrap().template.spec.unwrap();
+        assert_eq!(pod.runtime_class_name.as_deref(), expected_class);
+        let agent = &pod.containers[0];
+        let variable = agent.env.iter().flatten().find(|it| it.name == "NVIDIA_VISIBLE_DEVICES");
+        assert_eq!(variable.and_then(|it| it.value.as_deref()), visible);
+        let resources = serde_json::to_value(&agent.resources).unwrap();
+        assert_eq!(resources, json!({"requests": {"memory": memory}}));
+    }
 }
 
 #[test]
