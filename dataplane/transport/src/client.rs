@@ -31,11 +31,13 @@ pub fn fetch_all(
     local: &Local,
     from: SocketAddr,
     ranges: &[(BlockId, Range<u32>)],
+    may_use_rdma: bool,
 ) -> Vec<Fetched> {
     let peer = local.peers.get(from);
     let mut results = Vec::with_capacity(ranges.len());
     // The connection comes before the buffers, so that a dead peer ties up few of them.
     let fetched = with_link(local, &peer, &peer.fetches, FETCH_PATIENCE, |link, direct| {
+        let direct = direct && may_use_rdma;
         if direct {
             link.update_lanes(local, &peer.rdma)?;
         }

@@ -109,7 +109,19 @@ impl Network {
         block: BlockId,
         wanted: Range<u32>,
     ) -> Result<Pieces, TransferError> {
-        self.fetch_all(peer, &[(block, wanted)]).pop().unwrap_or(Err(TransferError::Busy))
+        let ranges = [(block, wanted)];
+        let fetch = |may_use_rdma| {
+            let mut fetched = client::fetch_all(&self.local, peer, &ranges, may_use_rdma);
+            fetched.pop().unwrap_or(Err(TransferError::Busy))
+        };
+        match fetch(true) {
+            // The bytes may have come from a GPU. For TCP, the holder checks that copy first.
+            Err(TransferError::Damaged(damaged)) if self.local.fabric.is_ok() => {
+                tracing::warn!(%block, "asking {peer} again, by TCP: {damaged}");
+                fetch(false)
+            }
+            outcome => outcome,
+        }
     }
 
     /// Fetches many ranges with few round trips, and gives one result for each, in order.
@@ -119,7 +131,7 @@ impl Network {
         peer: SocketAddr,
         ranges: &[(BlockId, Range<u32>)],
     ) -> Vec<Result<Pieces, TransferError>> {
-        client::fetch_all(&self.local, peer, ranges)
+        client::fetch_all(&self.local, peer, ranges, true)
     }
 
     /// A new owner of windows.

@@ -31,6 +31,11 @@ impl Tenant {
         self.fabric.as_ref().err().map(String::as_str)
     }
 
+    /// The window of a recent [`Self::open`], if it is still open.
+    pub fn find(&self, span: Span, access: Access) -> Option<Arc<Window>> {
+        self.fabric.as_ref().ok()?.windows.0.lock().find(&Key { tenant: self.id, span, access })
+    }
+
     /// Registers `span`, unless it still is from a recent call. The error says why RDMA cannot
     /// reach it.
     ///
@@ -45,7 +50,7 @@ impl Tenant {
     ) -> Result<Arc<Window>, String> {
         let fabric = self.fabric.as_ref().map_err(|why| format!("there is no RDMA: {why}"))?;
         let key = Key { tenant: self.id, span, access };
-        if let Some(window) = fabric.windows.0.lock().find(&key) {
+        if let Some(window) = self.find(span, access) {
             return Ok(window);
         }
         let (account, budget, ports) = match memory {

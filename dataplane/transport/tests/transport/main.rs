@@ -8,6 +8,8 @@ mod node;
 mod ports;
 mod relay;
 mod suite;
+#[cfg(feature = "rdma")]
+mod windows;
 
 macro_rules! over_both_paths {
     ($($name:ident,)*) => {

@@ -14,7 +14,7 @@ use crate::harness::{Node, config, eventually};
 
 const MIB: u32 = 1 << 20;
 
-fn run(command: &str) -> String {
+pub fn run(command: &str) -> String {
     let words: Vec<_> = command.split(' ').collect();
     let output = Command::new(words[0]).args(&words[1..]).output().unwrap();
     assert!(output.status.success(), "{command}: {output:?}");
