@@ -14,12 +14,14 @@ use super::*;
 const PATIENCE: Duration = Duration::from_secs(90);
 
 fn open_channel(mount: &Path) -> Channel {
-    let (root, address) = (fs::File::open(mount).unwrap(), SocketAddrUnix::new(mount.join(SOCKET_NAME)).unwrap());
+    let (root, address) =
+        (fs::File::open(mount).unwrap(), SocketAddrUnix::new(mount.join(SOCKET_NAME)).unwrap());
     let mut socket = None;
     eventually("the agent gives a channel", || {
         Ioctl::Knock.ask(&root).unwrap();
         let mut caller = Channel::new(Channel::socket().unwrap(), PATIENCE).unwrap();
-        let welcome = connect(&caller, &address).ok().and_then(|()| caller.receive::<Welcome>().ok());
+        let welcome =
+            connect(&caller, &address).ok().and_then(|()| caller.receive::<Welcome>().ok());
         socket = welcome.and_then(|(_, socket)| socket);
         socket.is_some()
     });
@@ -43,7 +45,10 @@ fn share(channel: &mut Channel) -> SharedMemory {
 
 #[track_caller]
 fn assert_fails(reply: Reply, expected: i32) {
-    assert!(matches!(reply, Reply::Refused(Refusal::Failed { errno, .. }) if errno == expected), "{reply:?}");
+    assert!(
+        matches!(reply, Reply::Refused(Refusal::Failed { errno, .. }) if errno == expected),
+        "{reply:?}"
+    );
 }
 
 #[test]
@@ -66,7 +71,11 @@ fn a_ticket_gives_only_what_its_handle_could_read_and_only_once() {
         assert_fails(ask(Request::Lend(ticket(&write_only))), libc::EBADF);
 
         let sub = fs::File::open(a.join("sub")).unwrap();
-        let batch = |directory| Request::ReadBatch { directory, names: b"../f\0/f\0".into(), into: Slot(0) };
+        let batch = |directory| Request::ReadBatch {
+            directory,
+            names: b"../f\0/f\0".into(),
+            into: Slot(0),
+        };
         assert_eq!(ask(batch(ticket(&sub))), Reply::Batch(vec![Fetched::Unusual; 2]));
         let another_users = as_nobody(|| ticket(&sub));
         assert!(matches!(ask(batch(another_users)), Reply::Refused(Refusal::Declined(_))));
@@ -77,7 +86,8 @@ fn a_ticket_gives_only_what_its_handle_could_read_and_only_once() {
 fn not_even_root_can_write_through_a_lent_descriptor() {
     on_one_node(|_, a| {
         write_noise(a.join("f"), 1, MIB);
-        let (mut channel, file, mut lent) = (open_channel(a), fs::File::open(a.join("f")).unwrap(), None);
+        let (mut channel, file, mut lent) =
+            (open_channel(a), fs::File::open(a.join("f")).unwrap(), None);
         eventually("the file is lent", || {
             channel.send(&Request::Lend(ticket(&file)), None).unwrap();
             lent = channel.receive::<Reply>().unwrap().1;
@@ -96,12 +106,30 @@ fn nonsense_and_clients_that_vanish_cost_the_agent_nothing_lasting() {
     on_one_node(|cluster, a| {
         write_noise(a.join("f"), 1, LEN);
         let (agent, file) = (cluster.pid(Part::Node(0)), fs::File::open(a.join("f")).unwrap());
-        let read = |offset, len, slot| Request::Read { ticket: ticket(&file), offset, len, into: Slot(slot) };
-        let entries = |folder| fs::read_dir(format!("/proc/{agent}/{folder}")).unwrap().flatten().map(|entry| entry.path());
+        let read = |offset, len, slot| Request::Read {
+            ticket: ticket(&file),
+            offset,
+            len,
+            into: Slot(slot),
+        };
+        let entries = |folder| {
+            fs::read_dir(format!("/proc/{agent}/{folder}"))
+                .unwrap()
+                .flatten()
+                .map(|entry| entry.path())
+        };
         let held = || {
-            let threads = entries("task").filter(|task| fs::read_to_string(task.join("comm")).is_ok_and(|name| name == "library\n"));
-            let memfds = entries("fd").filter(|fd| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("memfd:bad")));
-            (threads.count(), memfds.count(), text(format!("/proc/{agent}/maps")).matches("tierline-shared").count())
+            let threads = entries("task").filter(|task| {
+                fs::read_to_string(task.join("comm")).is_ok_and(|name| name == "library\n")
+            });
+            let memfds = entries("fd").filter(|fd| {
+                fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("memfd:bad"))
+            });
+            (
+                threads.count(),
+                memfds.count(),
+                text(format!("/proc/{agent}/maps")).matches("tierline-shared").count(),
+            )
         };
 
         let mut channel = open_channel(a);
@@ -111,14 +139,17 @@ fn nonsense_and_clients_that_vanish_cost_the_agent_nothing_lasting() {
         rustix::fs::ftruncate(&shrinkable, MIB).unwrap();
         let refused = ask(&mut channel, Request::Share(Slot(1)), Some(&shrinkable));
         assert!(matches!(refused, Reply::Refused(Refusal::Declined(_))));
-        for request in [read(0, 1, 1), read(0, 1, 255), read(0, u32::MAX, 0), Request::Share(Slot(200))] {
+        for request in
+            [read(0, 1, 1), read(0, 1, 255), read(0, u32::MAX, 0), Request::Share(Slot(200))]
+        {
             assert_fails(ask(&mut channel, request, Some(&shrinkable)), libc::EINVAL);
         }
         assert_eq!(ask(&mut channel, read(u64::MAX, 100, 0), None), Reply::Read { bytes: 0 });
         // One that never reads its replies is hung up on.
         eventually("the agent hangs up", || {
             let hung_up = |error: std::io::Error| error.kind() != std::io::ErrorKind::WouldBlock;
-            (0..100).any(|_| channel.send(&Request::Lend(Ticket::default()), None).is_err_and(hung_up))
+            (0..100)
+                .any(|_| channel.send(&Request::Lend(Ticket::default()), None).is_err_and(hung_up))
         });
 
         let mut rng = fastrand::Rng::with_seed(5);

@@ -42,7 +42,11 @@ fn memory_is_used_again_only_once_its_batch_is_dropped() {
         (0..).zip(&kept).for_each(|(first, batch)| assert_samples(batch, first, 32 * KIB));
 
         let many = read_batch(&vec![&paths[7]; 3000]).unwrap();
-        assert!((0..3000).all(|index| many.route(index) == Route::Shared && many.get(index) == kept[7].get(0)));
+        assert!(
+            (0..3000).all(
+                |index| many.route(index) == Route::Shared && many.get(index) == kept[7].get(0)
+            )
+        );
     });
 }
 
@@ -55,11 +59,14 @@ fn links_dots_holes_and_covering_mounts_are_left_to_the_kernel() {
         }
         symlink("sub/f", a.join("link")).unwrap();
         open_rw(a.join("hole")).set_len(2).unwrap();
-        let paths = ["plain", "link", "sub/../plain", "hole", "covered dir/f"].map(|name| a.join(name));
+        let paths =
+            ["plain", "link", "sub/../plain", "hole", "covered dir/f"].map(|name| a.join(name));
         let read = || {
             let batch = read_batch(&paths).unwrap();
             assert_eq!(batch.route(0), Route::Shared);
-            Vec::from_iter((0..batch.len()).map(|index| String::from_utf8(batch.get(index).into()).unwrap()))
+            Vec::from_iter(
+                (0..batch.len()).map(|index| String::from_utf8(batch.get(index).into()).unwrap()),
+            )
         };
         assert_eq!(read(), ["plain", "sub/f", "plain", "\0\0", "covered dir/f"]);
 
@@ -67,9 +74,12 @@ fn links_dots_holes_and_covering_mounts_are_left_to_the_kernel() {
         fs::write(a.join("covered dir/f"), "on top").unwrap();
         fs::write(b.join("plain"), "changed elsewhere").unwrap();
         assert_eq!(read(), ["changed elsewhere", "sub/f", "changed elsewhere", "\0\0", "on top"]);
-        rustix::mount::unmount(a.join("covered dir"), rustix::mount::UnmountFlags::empty()).unwrap();
+        rustix::mount::unmount(a.join("covered dir"), rustix::mount::UnmountFlags::empty())
+            .unwrap();
 
-        for (name, errno) in [("missing", libc::ENOENT), ("sub", libc::EISDIR), ("plain/", libc::ENOTDIR)] {
+        for (name, errno) in
+            [("missing", libc::ENOENT), ("sub", libc::EISDIR), ("plain/", libc::ENOTDIR)]
+        {
             let error = read_batch(&[a.join("plain"), a.join(name)]).unwrap_err();
             assert_eq!((error.kind(), error.path()), (ErrorKind::Io(errno), Some(&*a.join(name))));
         }
@@ -109,8 +119,12 @@ fn another_user_gets_exactly_the_files_that_it_could_open() {
                 set_thread_res_uid(uid, uid, uid).unwrap();
                 let mut allowed = 0;
                 for path in &paths {
-                    let outcome = read_batch(&[&anchor, path]).map(|batch| batch.route(1)).map_err(|error| error.kind());
-                    let expected = fs::read(path).map(|_| Route::Shared).map_err(|_| ErrorKind::Io(libc::EACCES));
+                    let outcome = read_batch(&[&anchor, path])
+                        .map(|batch| batch.route(1))
+                        .map_err(|error| error.kind());
+                    let expected = fs::read(path)
+                        .map(|_| Route::Shared)
+                        .map_err(|_| ErrorKind::Io(libc::EACCES));
                     assert_eq!(outcome, expected, "{path:?}");
                     allowed += usize::from(outcome.is_ok());
                 }

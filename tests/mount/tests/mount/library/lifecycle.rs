@@ -47,7 +47,10 @@ fn s22_workers_forked_amid_reads_read_correctly_and_leave_the_parent_unharmed() 
             let worker = |first: usize| {
                 fork(|| {
                     assert_samples(&read_batch(&paths[first..]).unwrap(), first as u64, 32 * KIB);
-                    assert_eq!(file.read_at(0, &mut vec![0; MIB as usize]).unwrap().route, Route::Shared);
+                    assert_eq!(
+                        file.read_at(0, &mut vec![0; MIB as usize]).unwrap().route,
+                        Route::Shared
+                    );
                     assert_same(file.map().unwrap().as_slice(), &noise(1, 0..LEN));
                 })
             };
@@ -64,7 +67,8 @@ fn s22_a_child_keeps_an_inherited_batch_and_is_told_of_an_inherited_read() {
         let paths = write_samples(a, 0, 8, 32 * KIB);
         let (batch, mut byte) = (read_batch(&paths[..4]).unwrap(), 0);
         // SAFETY: the byte outlives the read.
-        let mut pending = Some(unsafe { File::open(&paths[0]).unwrap().read_raw_async(0, &raw mut byte, 1) });
+        let mut pending =
+            Some(unsafe { File::open(&paths[0]).unwrap().read_raw_async(0, &raw mut byte, 1) });
         let (mut ours, mut theirs) = UnixStream::pair().unwrap();
         let child = fork(|| {
             assert_eq!(pending.take().unwrap().wait().unwrap_err().kind(), ErrorKind::Forked);
@@ -116,21 +120,29 @@ fn an_unprivileged_pod_with_a_read_only_subpath_and_its_own_network_reaches_the_
         fs::write(&single, "").unwrap();
         assert_succeeds(fork(|| {
             // SAFETY: no descriptor table is unshared.
-            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC) }, 0);
+            assert_eq!(
+                unsafe {
+                    libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC)
+                },
+                0
+            );
             mount_bind(a.join("sub"), &pod).unwrap();
             mount_bind(a.join("sub/f"), &single).unwrap();
             mount_remount(&pod, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
             unmount(a, UnmountFlags::DETACH).unwrap();
             std::env::set_current_dir(&pod).unwrap();
             as_nobody(|| {
-                let alone = File::open(&single).unwrap().read_at(0, &mut vec![0; MIB as usize]).unwrap();
+                let alone =
+                    File::open(&single).unwrap().read_at(0, &mut vec![0; MIB as usize]).unwrap();
                 assert_eq!((alone.route, alone.bytes), (Route::Ordinary, MIB as usize));
                 assert!(alone.slower_because.unwrap().contains("mount a directory"));
 
                 let file = File::open("f").unwrap();
                 assert_shared(&file, 1);
                 assert_eq!(file.map().unwrap().route(), Route::Lent);
-                let relative = Vec::from_iter(paths.iter().map(|path| path.strip_prefix(a.join("sub")).unwrap()));
+                let relative = Vec::from_iter(
+                    paths.iter().map(|path| path.strip_prefix(a.join("sub")).unwrap()),
+                );
                 assert_samples(&read_batch(&relative).unwrap(), 0, 32 * KIB);
             });
         }));

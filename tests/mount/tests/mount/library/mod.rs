@@ -1,7 +1,8 @@
 //! The pod's library, against real agents.
 
-mod batches;
 mod bad_clients;
+mod batches;
+mod c_api;
 mod lifecycle;
 mod reads;
 

@@ -25,8 +25,11 @@ fn a_local_file_is_mapped_from_the_tiers_own_pages_and_written_privately() {
             assert_same(mapping.as_slice(), &noise(1, 0..len));
 
             let maps = text("/proc/self/smaps");
-            let (_, entry) = maps.split_once(&format!("\n{:x}-", mapping.as_mut_ptr().addr())).unwrap();
-            let tier = std::os::unix::fs::MetadataExt::dev(&cluster.tier(0, Medium::Dram).metadata().unwrap());
+            let (_, entry) =
+                maps.split_once(&format!("\n{:x}-", mapping.as_mut_ptr().addr())).unwrap();
+            let tier = std::os::unix::fs::MetadataExt::dev(
+                &cluster.tier(0, Medium::Dram).metadata().unwrap(),
+            );
             let device = format!("{:02x}:{:02x}", rustix::fs::major(tier), rustix::fs::minor(tier));
             assert_eq!(entry.split(' ').nth(3), Some(&*device), "{entry:.100}");
             let copied = entry.lines().find(|line| line.starts_with("Anonymous:")).unwrap();
@@ -98,7 +101,9 @@ fn more_asynchronous_reads_than_threads_all_finish() {
         let mut buffer = vec![0; LEN as usize];
         let parts = buffer.chunks_mut(50_000).zip((0..).step_by(50_000));
         // SAFETY: the parts are disjoint, and outlive the waits.
-        let start = |(part, at): (&mut [u8], u64)| unsafe { file.read_raw_async(at, part.as_mut_ptr(), part.len()) };
+        let start = |(part, at): (&mut [u8], u64)| unsafe {
+            file.read_raw_async(at, part.as_mut_ptr(), part.len())
+        };
         let pending: Vec<_> = parts.map(start).collect();
         let read: usize = pending.into_iter().map(|read| read.wait().unwrap().bytes).sum();
         assert_same(&buffer[..read], &noise(1, 0..LEN));
@@ -118,7 +123,9 @@ fn a_file_is_located_on_its_writers_node_and_prefetched_to_another() {
 
         assert!(cluster.stored(1, Medium::Dram) < LEN);
         file.prefetch(0..u64::MAX).unwrap();
-        eventually("the file can be lent on the other node", || file.map_in_place().unwrap().is_some());
+        eventually("the file can be lent on the other node", || {
+            file.map_in_place().unwrap().is_some()
+        });
         assert_same(file.map().unwrap().as_slice(), &noise(1, 0..LEN));
     });
 }
@@ -129,7 +136,14 @@ fn a_file_replaced_on_another_node_ends_a_wait() {
         fs::write(a.join("weights"), "1").unwrap();
         let first = version(b.join("weights")).unwrap();
         assert_eq!(version(a.join("weights")).unwrap(), first);
-        let wait = |millis| wait_for_change(b.join("weights"), first, Some(std::time::Duration::from_millis(millis))).unwrap();
+        let wait = |millis| {
+            wait_for_change(
+                b.join("weights"),
+                first,
+                Some(std::time::Duration::from_millis(millis)),
+            )
+            .unwrap()
+        };
         assert_eq!(wait(30), None);
         fs::write(a.join("next"), "2").unwrap();
         fs::rename(a.join("next"), a.join("weights")).unwrap();
