@@ -4,6 +4,7 @@
 //! that is not open is judged at its next open. So no list of the ids that the kernel knows is needed.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -62,9 +63,9 @@ impl KernelCache for Cache {
         self.device.drop_attributes(Node::first(ino));
     }
 
-    fn drop_data(&self, ino: Ino) {
+    fn drop_data(&self, ino: Ino) -> io::Result<()> {
         let open: Vec<Node> = self.handles.lock().table.ordinary_nodes(ino).collect();
         let later = open.into_iter().filter(|node| !node.is_first());
-        later.chain([Node::first(ino)]).for_each(|node| self.device.drop_data(node));
+        later.chain([Node::first(ino)]).try_for_each(|node| self.device.drop_data(node))
     }
 }

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::ioctl::opcode;
 use tierline_keeper::Connection;
@@ -17,6 +17,10 @@ const OUT_HEADER_BYTES: usize = 16;
 const NOTIFY_INVAL_INODE: i32 = 2;
 const NOTIFY_INVAL_ENTRY: i32 = 3;
 const NOTIFY_RESEND: i32 = 7;
+
+/// How long a notification waits for the keeper to take it. A name is worth dropping only at once.
+const DATA_PATIENCE: Duration = Duration::from_secs(120);
+const NAME_PATIENCE: Duration = Duration::from_secs(1);
 
 const IOC_MAGIC: u8 = 229;
 const IOC_CLONE: u32 = opcode::read::<u32>(IOC_MAGIC, 0);
@@ -53,12 +57,6 @@ impl Device {
         self.resends
     }
 
-    /// Whether the mount is gone, or its connection was aborted.
-    fn has_ended(&self) -> bool {
-        let mut watched = [PollFd::new(&self.fd, PollFlags::empty())];
-        poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
-    }
-
     pub fn reply(&self, unique: u64, body: &[u8]) -> io::Result<()> {
         Ok(send(self.fd.as_fd(), unique, 0, body)?)
     }
@@ -66,31 +64,39 @@ impl Device {
     /// Never blocks.
     pub fn drop_attributes(&self, node: Node) {
         let body = inode_from(node, -1);
-        self.check(node, send(self.fd.as_fd(), 0, NOTIFY_INVAL_INODE, body.as_flattened()));
+        let sent = send(self.fd.as_fd(), 0, NOTIFY_INVAL_INODE, body.as_flattened());
+        if let Err(error) = self.check(sent.map_err(Into::into)) {
+            tracing::warn!(%error, ?node);
+        }
     }
 
     /// Drops the attributes too. Waits for the reads in flight.
-    pub fn drop_data(&self, node: Node) {
-        self.check(node, self.notify(NOTIFY_INVAL_INODE, inode_from(node, 0).as_flattened()));
+    pub fn drop_data(&self, node: Node) -> io::Result<()> {
+        self.notify(NOTIFY_INVAL_INODE, inode_from(node, 0).as_flattened(), DATA_PATIENCE)
     }
 
     /// Waits for the calls in flight in the name's directory.
-    pub fn drop_name(&self, Place { parent, name }: &Place) {
+    pub fn drop_name(&self, Place { parent, name }: &Place) -> io::Result<()> {
         let (parent, name, flags) = (Node::first(*parent), name.as_bytes(), [0; 4]);
         let len = (name.len() as u32).to_ne_bytes();
         let body = [&parent.0.to_ne_bytes()[..], &len, &flags, name, &[0]].concat();
-        self.check(parent, self.notify(NOTIFY_INVAL_ENTRY, &body));
+        self.notify(NOTIFY_INVAL_ENTRY, &body, NAME_PATIENCE)
     }
 
-    fn notify(&self, code: i32, body: &[u8]) -> Result<(), Errno> {
-        self.connection.notify(&[&header(0, code, body)?[..], body].concat())
+    fn notify(&self, code: i32, body: &[u8], patience: Duration) -> io::Result<()> {
+        let message = [&header(0, code, body)?[..], body].concat();
+        self.check(self.connection.notify(&message, patience))
     }
 
-    fn check(&self, node: Node, invalidated: Result<(), Errno>) {
+    /// ENOENT means that nothing was cached.
+    fn check(&self, invalidated: io::Result<()>) -> io::Result<()> {
         match invalidated {
-            Ok(()) | Err(Errno::NOENT) => {}
-            Err(_) if self.has_ended() => {}
-            Err(error) => tracing::warn!(%error, ?node, "cannot invalidate the kernel's cache"),
+            Err(error)
+                if error.kind() != io::ErrorKind::NotFound && !self.connection.has_ended() =>
+            {
+                Err(io::Error::other(format!("cannot invalidate the kernel's cache: {error}")))
+            }
+            _ => Ok(()),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Errors, as the kernel hears of them.
 
 use fuser::Errno;
+use tierline_node::Throttle;
 use tierline_proto::InvalidName;
 use tierline_store::StoreError;
 
@@ -19,7 +20,8 @@ impl From<Failure> for Errno {
 impl From<tierline_node::Error> for Failure {
     fn from(error: tierline_node::Error) -> Self {
         let errno = error.errno();
-        if errno == libc::EIO {
+        static FAILURES: Throttle = Throttle::new();
+        if errno == libc::EIO && FAILURES.admits() {
             tracing::warn!(%error, "a file call failed");
         }
         Self(errno)
@@ -28,7 +30,10 @@ impl From<tierline_node::Error> for Failure {
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        tracing::error!(%error, "cannot write the journal of open files");
+        static FAILURES: Throttle = Throttle::new();
+        if FAILURES.admits() {
+            tracing::error!(%error, "cannot write the journal of open files");
+        }
         Self(libc::EIO)
     }
 }

@@ -68,14 +68,17 @@ impl Mount {
     }
 
     fn drop_name_in_time(&self, name: Place) -> bool {
-        let (device, (done, awaited)) = (Arc::clone(&self.device), mpsc::channel::<()>());
+        let (device, (done, awaited)) = (Arc::clone(&self.device), mpsc::channel());
         let started = thread::Builder::new().name("fuse-move".into()).spawn(move || {
-            device.drop_name(&name);
-            drop(done);
+            if let Err(error) = device.drop_name(&name) {
+                tracing::debug!(%error, "a moved directory keeps its old name for now");
+            } else if done.send(()).is_err() {
+                tracing::debug!("a moved directory lost its old name after the lookup");
+            }
         });
         started
             .inspect_err(|error| tracing::warn!(%error, "cannot drop a directory's old name"))
             .is_ok()
-            && awaited.recv_timeout(DROP_WAIT) == Err(mpsc::RecvTimeoutError::Disconnected)
+            && awaited.recv_timeout(DROP_WAIT).is_ok()
     }
 }

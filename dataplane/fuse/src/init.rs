@@ -28,10 +28,10 @@ const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// Read-ahead and RELEASE share this queue; it is long so that neither waits for the other.
 const MAX_BACKGROUND: u16 = 256;
 
-/// With KILLPRIV_V2 the kernel stops asking for `security.capability` before every write.
+/// With KILLPRIV_V2 the kernel stops asking for `security.capability` before every write. ASYNC_DIO
+/// is left out: it sends the parts of one large append at once, and they would land in any order.
 const WANTED: InitFlags = InitFlags::FUSE_POSIX_LOCKS
     .union(InitFlags::FUSE_FLOCK_LOCKS)
-    .union(InitFlags::FUSE_ASYNC_DIO)
     .union(InitFlags::FUSE_PARALLEL_DIROPS)
     .union(InitFlags::FUSE_CACHE_SYMLINKS)
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)

@@ -22,6 +22,7 @@ mod device;
 mod failure;
 mod filesystem;
 mod folders;
+mod grants;
 mod hand_over;
 mod handles;
 mod host;
@@ -36,6 +37,7 @@ mod node;
 mod open;
 mod status;
 mod table;
+mod turns;
 mod xattr;
 
 pub use host::Host;

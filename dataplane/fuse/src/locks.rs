@@ -94,7 +94,7 @@ impl Waiters {
 impl Mount {
     pub fn lock(self: &Arc<Self>, unique: u64, attempt: Attempt, wait: bool, reply: ReplyEmpty) {
         match self.first_try(&attempt) {
-            Ok(true) => reply.ok(),
+            Ok(true) => self.grant(attempt, reply),
             Ok(false) if wait => {
                 let (due, pause) = (Instant::now() + FIRST_PAUSE, FIRST_PAUSE);
                 self.park(Waiter { unique, attempt, reply, due, pause });
@@ -121,10 +121,10 @@ impl Mount {
         }
     }
 
-    fn retry(&self) {
+    fn retry(self: &Arc<Self>) {
         while let Some(mut waiter) = self.waiters.next_due() {
             match self.try_lock(&waiter.attempt) {
-                Ok(true) => waiter.reply.ok(),
+                Ok(true) => self.grant(waiter.attempt, waiter.reply),
                 Ok(false) => {
                     waiter.pause = LONGEST_PAUSE.min(2 * waiter.pause);
                     waiter.due = Instant::now() + waiter.pause;
@@ -150,12 +150,13 @@ impl Mount {
 
     fn try_lock(&self, Attempt { node, locker, lock }: &Attempt) -> Result<bool> {
         let ino = node.ino();
+        let turn = self.turns.take(ino, locker.owner);
         let mode = self.note_locker(ino, *locker)?;
         if !self.volume.try_lock(self.fresh_id(), ino, lock.clone())? {
             return Ok(false);
         }
-        // Again, since a close by another thread may have come in between.
-        let current = self.note_locker(ino, *locker).and_then(|_| self.check_current(ino, mode));
+        drop(turn);
+        let current = self.check_current(ino, mode);
         if current.is_err() {
             self.unlock(ino, lock.clone())?;
         } else if lock.mode == LockMode::Shared {
@@ -180,7 +181,12 @@ impl Mount {
         if current { Ok(()) } else { Err(Failure(libc::ESTALE)) }
     }
 
+    /// Free for an owner that has never asked for a lock on the file.
     pub fn unlock(&self, ino: Ino, lock: Lock) -> Result<()> {
+        let owns = |locker: Locker| (locker.family, locker.owner) == (lock.family, lock.owner);
+        if !self.handles.lock().table.lockers(ino).any(owns) {
+            return Ok(());
+        }
         self.volume.unlock(self.fresh_id(), ino, lock)?;
         self.waiters.wake(ino);
         Ok(())
@@ -199,6 +205,7 @@ impl Mount {
     fn unlock_each(&self, ino: Ino, ends: impl Fn(&Locker) -> bool) -> Result<()> {
         let lockers: Vec<_> = self.handles.lock().table.lockers(ino).filter(ends).collect();
         for locker in lockers {
+            let _turn = self.turns.take(ino, locker.owner);
             self.unlock(ino, lock_of(locker, libc::F_UNLCK, (0, LAST_OFFSET), 0))?;
             self.handles.lock().record(Record::Unlocked(locker))?;
         }

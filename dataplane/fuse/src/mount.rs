@@ -16,12 +16,14 @@ use crate::cache::Cache;
 use crate::crew::Crew;
 use crate::device::Device;
 use crate::folders::Folders;
+use crate::grants::Grants;
 use crate::handles::Handles;
 use crate::init::Init;
 use crate::journals;
 use crate::listing::Leftovers;
 use crate::locks::Waiters;
 use crate::node::Node;
+use crate::turns::Turns;
 
 /// Set in the number of a request that the kernel sends again.
 const RESENT: u64 = 1 << 63;
@@ -44,6 +46,8 @@ pub struct Mount {
     pub cache: Arc<Cache>,
     pub crew: Crew,
     pub waiters: Waiters,
+    pub grants: Grants,
+    pub turns: Turns,
     pub leftovers: Leftovers,
     pub folders: Folders,
     pub library: Arc<MountService>,
@@ -92,6 +96,8 @@ impl Mount {
             cache,
             crew: Crew::new(),
             waiters: Waiters::default(),
+            grants: Grants::default(),
+            turns: Turns::default(),
             leftovers: Leftovers::default(),
             folders: Folders::default(),
             can_lend,

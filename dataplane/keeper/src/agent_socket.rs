@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -18,7 +18,7 @@ use rustix::net::SocketAddrUnix;
 use crate::channel::{Channel, SocketPath, await_input, new_socket};
 use crate::protocol::{PROMPT, Request};
 use crate::registry::Registry;
-use crate::{AgentStatus, Error, MountHost, MountId};
+use crate::{AgentStatus, Error, MountHost, MountId, free_dead_keepers};
 
 /// More than a kubelet's pods can keep busy. Further callers are hung up on, and try again.
 const MAX_CALLERS: u16 = 256;
@@ -33,6 +33,7 @@ pub struct AgentSocket {
 }
 
 struct Shared {
+    state: PathBuf,
     registry: Arc<Registry>,
     callers: Mutex<BTreeMap<u64, Caller>>,
     stopped: AtomicBool,
@@ -53,6 +54,7 @@ impl AgentSocket {
         }
         let listener = bind(&socket.path()).map_err(&failed)?;
         let shared = Arc::new(Shared {
+            state: agent_state.into(),
             registry: Arc::new(Registry::new(host)),
             callers: Mutex::default(),
             stopped: AtomicBool::new(false),
@@ -101,11 +103,18 @@ impl Shared {
     fn accept_until_stopped(self: &Arc<Self>, listener: &UnixListener) {
         for number in (0..).take_while(|_| !self.stopped.load(Ordering::Relaxed)) {
             self.registry.reap();
+            if let Err(error) = free_dead_keepers(&self.state, |minor| self.holds(minor)) {
+                tracing::debug!(%error, "cannot look for keepers that are stuck in dying");
+            }
             if let Err(error) = self.accept(listener, number) {
                 tracing::warn!(%error, "cannot take a call on the agent's socket");
                 thread::sleep(REAP_INTERVAL);
             }
         }
+    }
+
+    fn holds(&self, minor: u32) -> bool {
+        self.registry.entries().iter().any(|entry| entry.connection.record.minor == minor)
     }
 
     fn accept(self: &Arc<Self>, listener: &UnixListener, number: u64) -> io::Result<()> {

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tierline_proto::VolumeId;
 
@@ -60,11 +60,11 @@ impl Connection {
         Ok(Self { record, device, notes, relay: None })
     }
 
-    /// Sends the kernel a notification that may wait for requests in flight. The keeper does it if
-    /// it can, because a process cannot die during that wait.
-    pub fn notify(&self, message: &[u8]) -> Result<(), Errno> {
-        let relayed = self.relay.as_ref().and_then(|relay| relay.send(self.record.id, message));
-        relayed.unwrap_or_else(|| rustix::io::write(&self.device, message).map(drop))
+    /// Has the keeper send the kernel a notification that may wait for requests in flight, because
+    /// a process cannot die during that wait. `patience` is for a keeper that is away or busy.
+    pub fn notify(&self, message: &[u8], patience: Duration) -> io::Result<()> {
+        let relay = self.relay.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        relay.send(self.record.id, message, patience)
     }
 
     /// Whether the last mount is gone, or the connection was aborted.

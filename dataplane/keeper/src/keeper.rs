@@ -9,10 +9,11 @@ use std::{fs, thread};
 use rustix::io::Errno;
 use tierline_proto::VolumeId;
 
+use crate::channel::SocketPath;
 use crate::fusectl::AbortSwitch;
 use crate::link::{Contact, Link};
 use crate::{
-    Connection, Error, Mount, MountRecord, Site, client, kernel, mount_table, relay, touch,
+    Connection, Error, Mount, MountRecord, Site, blocked, client, kernel, mount_table, relay, touch,
 };
 
 /// A dead mount fails at once, so only a live one takes this long to answer.
@@ -21,6 +22,8 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_secs(1);
 /// The time to take back a failed mount, beyond the caller's deadline.
 const UNDO_DEADLINE: Duration = Duration::from_secs(3);
+/// How long a stopping keeper watches that an agent is there to end its blocked notifications.
+const STOP_WAIT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Makes mounts for one agent, and holds their connections while that agent restarts.
@@ -175,8 +178,25 @@ impl Keeper {
 }
 
 impl Drop for Keeper {
+    /// The process cannot exit while a notification is blocked. With no agent to unblock it, this
+    /// aborts the connection, which would have ended with its last holder anyway.
     fn drop(&mut self) {
+        let mut minors: Vec<_> = self.mounts().iter().map(|record| record.minor).collect();
         self.link.stop();
+        let (state, deadline) = (&self.link.agent_state, Instant::now() + STOP_WAIT);
+        loop {
+            minors.retain(|&minor| blocked::is_blocked(state, minor));
+            if minors.is_empty() || Instant::now() >= deadline {
+                return;
+            }
+            let reached = SocketPath::open(state).and_then(|socket| socket.connect(deadline));
+            if reached.is_err_and(|error| {
+                matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+            }) {
+                return minors.iter().for_each(|&minor| blocked::abort(state, minor));
+            }
+            thread::sleep(STOP_WAIT / 100);
+        }
     }
 }
 

@@ -6,12 +6,15 @@
 //!   hold every [`Connection`], and whichever restarts gets them back from the other.
 //! - A mount with no server blocks its callers. So mounts are found in the mount table ([`Site`]),
 //!   and whatever must enter one does so on a thread that can be left behind ([`touch`]).
+//! - A notification that can block is written by the keeper, never by the agent, which must be
+//!   able to die at any moment ([`Connection::notify`], [`free_dead_keepers`]).
 //! - Every wait has a deadline, and an unmount ends the connection whoever still uses it.
 //!
 //! This crate interprets no FUSE message, and does not know Kubernetes.
 
 mod agent_socket;
 mod binding;
+mod blocked;
 mod channel;
 mod client;
 mod connection;
@@ -29,6 +32,7 @@ mod touch;
 
 pub use agent_socket::AgentSocket;
 pub use binding::Binder;
+pub use blocked::free_dead_keepers;
 pub use client::{ask_status, ask_volume};
 pub use connection::{Connection, MountId, MountRecord};
 pub use error::Error;

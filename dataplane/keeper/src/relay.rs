@@ -4,27 +4,27 @@
 //! wait. An agent that was killed there would neither answer those requests nor finish dying, so no
 //! other could take its place. The keeper can wait: the next agent answers them.
 
+use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rustix::io::Errno;
 
 use crate::channel::{Channel, await_input};
 use crate::link::Link;
 use crate::protocol::{PROMPT, Request};
-use crate::{Error, MountId, client};
+use crate::{Error, MountId, blocked, client};
 
 /// The notifications that one keeper can have blocked at once. Further ones queue.
 pub const LANES: usize = 4;
-/// A keeper that has just linked opens its lanes at once.
-const FIRST_LANE_WAIT: Duration = Duration::from_secs(1);
+/// Long enough for a plugin's pod to be replaced. After that, nobody waits until a keeper is back.
+const KEEPER_WAIT: Duration = Duration::from_secs(60);
 /// Longer than a read waits for a peer, and so than a notification waits for a read.
 const REPLY_WAIT: Duration = Duration::from_secs(240);
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The agent's ends of one keeper's lanes.
+#[derive(Default)]
 pub struct Relay {
-    since: Instant,
     lanes: Mutex<Lanes>,
     changed: Condvar,
 }
@@ -33,12 +33,8 @@ pub struct Relay {
 struct Lanes {
     idle: Vec<Channel>,
     busy: usize,
-}
-
-impl Default for Relay {
-    fn default() -> Self {
-        Self { since: Instant::now(), lanes: Mutex::default(), changed: Condvar::new() }
-    }
+    /// When a caller first found no lane at all.
+    missed_since: Option<Instant>,
 }
 
 impl std::fmt::Debug for Relay {
@@ -53,13 +49,15 @@ impl Relay {
         // An idle lane can be read only if its keeper has gone.
         lanes.idle.retain(|idle| matches!(await_input(idle.stream(), Duration::ZERO), Ok(false)));
         lanes.idle.push(lane);
+        lanes.missed_since = None;
         self.changed.notify_all();
     }
 
-    /// The kernel's answer, or `None` if no keeper that holds the mount is there to ask.
-    pub fn send(&self, mount: MountId, message: &[u8]) -> Option<Result<(), Errno>> {
+    /// The kernel's answer. Gives up if no lane has taken the message within `patience`.
+    pub fn send(&self, mount: MountId, message: &[u8], patience: Duration) -> io::Result<()> {
+        let deadline = Instant::now() + patience;
         loop {
-            let mut lane = self.take()?;
+            let mut lane = self.take(deadline)?;
             lane.allow(REPLY_WAIT);
             let answer = lane.send(&(mount, message)).and_then(|()| lane.receive::<Option<i32>>());
             let mut lanes = self.lanes.lock();
@@ -68,24 +66,37 @@ impl Relay {
             match answer {
                 Ok(errno) => {
                     lanes.idle.push(lane);
-                    return errno.map(|errno| match errno {
-                        1..4096 => Err(Errno::from_raw_os_error(errno)),
-                        _ => Ok(()),
-                    });
+                    return match errno {
+                        Some(0) => Ok(()),
+                        Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+                        None => Err(io::Error::other("the keeper has let go of the mount")),
+                    };
                 }
+                Err(error) if Instant::now() >= deadline => return Err(io::Error::other(error)),
                 Err(error) => tracing::debug!(%error, "a lane to the keeper has ended"),
             }
         }
     }
 
-    fn take(&self) -> Option<Channel> {
+    fn take(&self, deadline: Instant) -> io::Result<Channel> {
         let mut lanes = self.lanes.lock();
-        let none_idle = |lanes: &mut Lanes| lanes.idle.is_empty();
-        self.changed.wait_while_until(&mut lanes, none_idle, self.since + FIRST_LANE_WAIT);
-        self.changed.wait_while(&mut lanes, |lanes| none_idle(lanes) && lanes.busy > 0);
-        let lane = lanes.idle.pop()?;
-        lanes.busy += 1;
-        Some(lane)
+        loop {
+            if let Some(lane) = lanes.idle.pop() {
+                lanes.busy += 1;
+                return Ok(lane);
+            }
+            let (until, why) = if lanes.busy > 0 {
+                (deadline, "the kernel has not finished earlier notifications")
+            } else {
+                let since = *lanes.missed_since.get_or_insert_with(Instant::now);
+                let why = "the mount's keeper is away; start the CSI plugin or `tierline mount`";
+                (deadline.min(since + KEEPER_WAIT), why)
+            };
+            if Instant::now() >= until {
+                return Err(io::Error::new(ErrorKind::TimedOut, why));
+            }
+            self.changed.wait_until(&mut lanes, until);
+        }
     }
 }
 
@@ -108,10 +119,28 @@ fn serve(link: &Link) -> Result<(), Error> {
         lane.allow(PROMPT);
         let (mount, message): (MountId, Vec<u8>) = lane.receive()?;
         let errno = link.connection(mount).map(|connection| {
-            rustix::io::write(&connection.device, &message).map_or_else(Errno::raw_os_error, |_| 0)
+            let written = blocked::write(&link.agent_state, &connection, &message);
+            written.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0)
         });
         lane.allow(PROMPT);
         lane.send(&errno)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_keeper_the_caller_fails_at_its_deadline_or_at_once_after_a_long_absence() {
+        let relay = Relay::default();
+        let error = relay.send(MountId(1), b"", Duration::from_millis(20)).unwrap_err();
+        assert!(error.to_string().contains("keeper is away"), "{error}");
+
+        let start = Instant::now();
+        relay.lanes.lock().missed_since = Some(start - KEEPER_WAIT);
+        assert!(relay.send(MountId(1), b"", REPLY_WAIT).is_err());
+        assert!(start.elapsed() < KEEPER_WAIT);
+    }
 }

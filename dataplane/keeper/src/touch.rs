@@ -78,7 +78,7 @@ fn run<T: Copy + Send + 'static>(
 
 /// A thread whose request a dead server had read cannot be killed. If it shared the process's
 /// descriptors, it would keep open the very connection whose end alone can free it.
-fn shed_descriptors(kept: Option<RawFd>) -> io::Result<()> {
+pub fn shed_descriptors(kept: Option<RawFd>) -> io::Result<()> {
     let kept = kept.map_or(2, |kept| kept.max(2).cast_unsigned());
     for (first, last) in [(kept + 1, u32::MAX), (3, kept - 1)] {
         let flags = libc::CLOSE_RANGE_UNSHARE;

@@ -105,10 +105,9 @@ impl Volume {
     pub(super) fn refresh(&self, file: &OpenFile) -> Result<()> {
         let _one_at_a_time = file.refreshing.lock();
         let attr = self.committed_attr(file.ino)?;
-        if file.move_cache_to(attr.data_version)
-            && let Some(kernel) = self.kernel()
-        {
-            kernel.drop_data(file.ino);
+        if !file.is_cached_at(attr.data_version) {
+            self.kernel().map_or(Ok(()), |kernel| kernel.drop_data(file.ino))?;
+            file.move_cache_to(attr.data_version);
         }
         Ok(())
     }

@@ -39,6 +39,10 @@ impl Volume {
         self.0.files.lock().get(&ino).map(|handles| handles.file.clone()).ok_or(Error::NotOpen)
     }
 
+    pub(super) fn is_open(&self, ino: Ino) -> bool {
+        self.0.files.lock().get(&ino).is_some_and(|handles| handles.all > 0)
+    }
+
     pub(super) fn has_writers(&self, ino: Ino) -> bool {
         self.0.files.lock().get(&ino).is_some_and(Handles::has_writers)
     }

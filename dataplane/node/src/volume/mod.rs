@@ -19,6 +19,7 @@ mod write;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 use std::{fs, io};
 
@@ -26,7 +27,6 @@ use parking_lot::{Mutex, RwLock};
 use tierline_proto::{Ino, NodeName, Request, VolumeId, VolumeInfo, VolumeStatus};
 
 use self::handles::Handles;
-use self::locks::LockOwners;
 pub use self::namespace::Found;
 pub use self::place::Placed;
 use self::quota::Quota;
@@ -41,7 +41,7 @@ pub trait KernelCache: Send + Sync {
     /// Must not block.
     fn drop_attributes(&self, ino: Ino);
     /// May wait for reads and writes of the file that are in flight.
-    fn drop_data(&self, ino: Ino);
+    fn drop_data(&self, ino: Ino) -> io::Result<()>;
 }
 
 /// The parts of the agent that every volume uses.
@@ -77,7 +77,9 @@ struct Shared {
     quota: Quota,
     mount: RwLock<Mount>,
     files: Mutex<HashMap<Ino, Handles>>,
-    locks: Mutex<LockOwners>,
+    /// Whether the meta server may have locks of this node's, so that a mount with none ends
+    /// without asking.
+    has_locked: AtomicBool,
 }
 
 /// The calls that change something take a [`tierline_proto::RequestId`], and apply once however
@@ -94,7 +96,7 @@ impl Volume {
             quota: Quota::new(info),
             mount: RwLock::new(Mount::Awaited { since: Instant::now() }),
             files: Mutex::default(),
-            locks: Mutex::default(),
+            has_locked: AtomicBool::new(false),
         }));
         volume.load_locks()?;
         Ok(volume)

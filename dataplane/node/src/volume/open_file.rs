@@ -76,9 +76,13 @@ impl OpenFile {
         let _ = self.cached_version.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire);
     }
 
-    /// Notes the version that the kernel will cache from now on. Returns whether it differs.
-    pub fn move_cache_to(&self, data_version: u64) -> bool {
-        self.cached_version.swap(data_version, Ordering::AcqRel) != data_version
+    pub fn is_cached_at(&self, data_version: u64) -> bool {
+        self.cached_version.load(Ordering::Acquire) == data_version
+    }
+
+    /// The kernel has dropped all that it had cached before this version.
+    pub fn move_cache_to(&self, data_version: u64) {
+        self.cached_version.store(data_version, Ordering::Release);
     }
 }
 

@@ -93,6 +93,11 @@ impl Cluster {
         text(self.state(part).join("pid")).trim().parse().unwrap()
     }
 
+    /// The running `up`, which the caller must end.
+    pub fn take_up(&self) -> Child {
+        self.up.lock().unwrap().take().unwrap()
+    }
+
     /// Ends the process with this signal, and returns once `up` has started another.
     pub fn restart(&self, part: Part, by: i32) {
         let old = self.pid(part);
