@@ -7,7 +7,7 @@ use std::{fmt, fs};
 
 use anyhow::{Context, Result};
 use tierline_client::File;
-use tierline_proto::{ByteSize, Medium, TierName};
+use tierline_proto::{ByteSize, TierName};
 
 use crate::process::say;
 use crate::status;
@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let own = before.nodes.iter().filter(|node| node.name == before.node);
     let report = own.flat_map(|node| &node.report.tiers).find(|it| it.name == args.tier);
-    let report = report.filter(|it| it.medium != Medium::Nvme && it.capacity < progress.bytes);
+    let report = report.filter(|it| it.capacity < progress.bytes);
     if let Some(capacity) = report.map(|it| ByteSize(it.capacity)) {
         tracing::warn!("tier {tier} has {capacity}, so the later files have evicted earlier ones");
     }
