@@ -4,6 +4,10 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread;
+use std::time::Duration;
+
+use rustix::mount::{UnmountFlags, unmount};
+use tierline_keeper::Keeper;
 
 use crate::harness::*;
 use crate::locks::Kind;
@@ -87,6 +91,55 @@ fn the_next_up_clears_a_run_that_was_killed_during_an_invalidation() {
         up.wait().unwrap();
         assert!(!reader.wait().unwrap().success());
         assert_noise(mount.join("file"), 1, LEN);
+    });
+}
+
+#[test]
+fn the_next_agent_frees_a_keeper_that_was_killed_with_its_agent() {
+    with_remote_file(|cluster, mount| {
+        unmount(mount, UnmountFlags::empty()).unwrap();
+        let (mut command, log) = (tierline(), cluster.root().join("keeper.log"));
+        command.arg("mount").arg(mount).args(["--volume", "local", "--state"]);
+        command.arg(cluster.state(READER));
+        let mut keeper = logged(&mut command, &log);
+        eventually("it is mounted", || text(&log).contains("ready"));
+        let mut reader = block_an_invalidation(cluster, mount);
+        signal(cluster.pid(READER), libc::SIGSTOP);
+        keeper.kill().unwrap();
+        cluster.restart(READER, libc::SIGKILL);
+        eventually("the keeper has ended", || keeper.try_wait().unwrap().is_some());
+        assert!(!reader.wait().unwrap().success());
+
+        signal(cluster.pid(HOLDER), libc::SIGCONT);
+        let mut keeper = logged(&mut command, &log);
+        eventually("it is mounted again", || text(&log).matches("ready").count() == 2);
+        assert_noise(mount.join("file"), 1, LEN);
+        signal(keeper.id(), libc::SIGTERM);
+        assert!(keeper.wait().unwrap().success());
+    });
+}
+
+#[test]
+fn a_keeper_that_stops_with_no_agent_leaves_no_thread_blocked() {
+    with_remote_file(|cluster, mount| {
+        let volume = cluster.status(0).volume.id;
+        unmount(mount, UnmountFlags::empty()).unwrap();
+        let keeper = Keeper::start(&cluster.state(READER), "test");
+        keeper.mount(volume, mount, Duration::from_secs(60)).unwrap();
+        let mut reader = block_an_invalidation(cluster, mount);
+        // Frozen, `up` starts no other agent.
+        signal(cluster.up_pid(), libc::SIGSTOP);
+        signal(cluster.pid(READER), libc::SIGKILL);
+        await_end(cluster.pid(READER));
+        assert!(is_invalidating());
+
+        drop(keeper);
+        eventually("no thread is blocked", || !is_invalidating());
+        assert!(!reader.wait().unwrap().success());
+        unmount(mount, UnmountFlags::DETACH).unwrap();
+        for pid in [cluster.up_pid(), cluster.pid(HOLDER)] {
+            signal(pid, libc::SIGCONT);
+        }
     });
 }
 

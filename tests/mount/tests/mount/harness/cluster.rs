@@ -93,6 +93,10 @@ impl Cluster {
         text(self.state(part).join("pid")).trim().parse().unwrap()
     }
 
+    pub fn up_pid(&self) -> u32 {
+        self.up.lock().unwrap().as_ref().unwrap().id()
+    }
+
     /// The running `up`, which the caller must end.
     pub fn take_up(&self) -> Child {
         self.up.lock().unwrap().take().unwrap()
