@@ -3,16 +3,19 @@
 from cluster import EXAMPLES, IMAGE, LAB, REPOSITORY, SYSTEM, Failed, Object, eventually, holds, run
 
 
+def helm(verb: str, *settings: str) -> str:
+    """Installs or upgrades the chart. The lab has the image under the chart's default name."""
+    repository, _, tag = IMAGE.rpartition(":")
+    image = () if LAB else (f"image.repository={repository}", f"image.tag={tag}")
+    create = ["--create-namespace"] if verb == "install" else []
+    values = (f"--set-string={setting}" for setting in image + settings)
+    chart = REPOSITORY / "charts/tierline"
+    return run("helm", verb, "tierline", chart, "-n", SYSTEM.name, *create, *values)
+
+
 def install() -> str:
     """Installs the chart and the example tiers, and returns what helm and kubectl said."""
-    repository, _, tag = IMAGE.rpartition(":")
-    # The lab's nodes have the image under the chart's default name.
-    values = [] if LAB else ["--set-string", f"image.repository={repository},image.tag={tag}"]
-    chart = REPOSITORY / "charts/tierline"
-    said = run(
-        "helm", "install", "tierline", chart, "-n", SYSTEM.name, "--create-namespace", *values
-    )
-    return said + SYSTEM.kubectl("apply", "-f", EXAMPLES / "tiers.yaml")
+    return helm("install") + SYSTEM.kubectl("apply", "-f", EXAMPLES / "tiers.yaml")
 
 
 def uninstall() -> None:

@@ -5,11 +5,11 @@ from cluster import IMAGE, Object
 HOSTNAME = "kubernetes.io/hostname"
 
 
-def claim(size: str = "256Mi", **spec: object) -> Object:
+def claim(size: str = "256Mi", name: str = "data", **spec: object) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
-        "metadata": {"name": "data"},
+        "metadata": {"name": name},
         "spec": {
             "storageClassName": "tierline",
             "accessModes": ["ReadWriteMany"],

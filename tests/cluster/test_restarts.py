@@ -1,9 +1,11 @@
 """Mounts and data outlive the pods and the nodes that serve them."""
 
+from contextlib import suppress
+
 import pytest
 
 import installation
-from cluster import LAB, SYSTEM, Namespace, eventually, holds, run
+from cluster import LAB, SYSTEM, Failed, Namespace, eventually, holds, run
 from manifests import claim, pod, storage_class
 
 # Until /tmp/stop appears, one process numbers the lines of a file that it never flushes, while
@@ -28,38 +30,65 @@ wait $!
 """
 
 
+class BusyPod:
+    def __init__(self, namespace: Namespace, nodes: list[str]) -> None:
+        self.namespace = namespace
+        namespace.apply(claim())
+        namespace.start(pod("busy", nodes[0], BUSY_WITH_OPEN_FILES), pod("witness", nodes[1]))
+        self.node = namespace.get("pod/busy")["spec"]["nodeName"]
+        self.await_progress()
+
+    def phase(self) -> str:
+        return self.namespace.get("pod/busy")["status"]["phase"]
+
+    def steps(self) -> int:
+        assert self.phase() == "Running", self.namespace.kubectl("logs", "busy")
+        return int(self.namespace.shell("busy", "touch /tmp/steps; wc -l </tmp/steps"))
+
+    def await_progress(self) -> None:
+        before = self.steps()
+        eventually("the pod to go on", lambda: self.steps() > before + 2)
+
+    def stop_and_check(self) -> None:
+        """It saw no error, and another node reads all that it wrote."""
+        # The container may end before `touch` has reported back.
+        with suppress(Failed):
+            self.namespace.shell("busy", "touch /tmp/stop")
+        eventually("the pod to end", lambda: self.phase() != "Running")
+        assert (self.phase(), self.namespace.kubectl("logs", "busy")) == ("Succeeded", "")
+        self.namespace.shell("witness", "cmp /data/original /data/copy")
+        *numbers, last = self.namespace.shell("witness", "cat /data/lines").split("\n")
+        assert numbers
+        assert (numbers, last) == ([str(n + 1) for n in range(len(numbers))], "end")
+
+
 def test_open_files_see_no_error_while_the_serving_pods_are_deleted(
     namespace: Namespace, nodes: list[str]
 ) -> None:
-    namespace.apply(claim())
-    namespace.start(pod("busy", nodes[0], BUSY_WITH_OPEN_FILES), pod("witness", nodes[1]))
-    node = namespace.get("pod/busy")["spec"]["nodeName"]
-
-    def steps() -> int:
-        assert holds("Ready", namespace.get("pod/busy")), namespace.kubectl("logs", "busy")
-        return int(namespace.shell("busy", "touch /tmp/steps; wc -l </tmp/steps"))
-
-    def await_progress() -> None:
-        before = steps()
-        eventually("the pod to go on", lambda: steps() > before + 2)
-
-    await_progress()
+    busy = BusyPod(namespace, nodes)
     # The agent goes twice: only then does the mount depend on what the new plugin was handed.
-    for component, where in (("agent", node), ("plugin", node), ("agent", node), ("meta", None)):
-        [old] = installation.pods(component, where)
+    for component in ("agent", "plugin", "agent", "meta"):
+        [old] = installation.pods(component, None if component == "meta" else busy.node)
         SYSTEM.kubectl("delete", "pod", old["metadata"]["name"])
         installation.await_successor(old)
-        await_progress()
-        eventually("the plugin", lambda: holds("Ready", installation.pods("plugin", node)[0]))
+        busy.await_progress()
+        eventually("the plugin", lambda: holds("Ready", installation.pods("plugin", busy.node)[0]))
+    busy.stop_and_check()
 
-    namespace.shell("busy", "touch /tmp/stop")
-    eventually("the pod to end", lambda: namespace.get("pod/busy")["status"]["phase"] != "Running")
-    assert namespace.kubectl("logs", "busy") == ""
-    assert namespace.get("pod/busy")["status"]["phase"] == "Succeeded"
-    namespace.shell("witness", "cmp /data/original /data/copy")
-    *numbers, last = namespace.shell("witness", "cat /data/lines").split("\n")
-    assert numbers
-    assert (numbers, last) == ([str(n + 1) for n in range(len(numbers))], "end")
+
+def test_open_files_see_no_error_while_an_upgrade_replaces_every_agent_and_plugin(
+    namespace: Namespace, nodes: list[str]
+) -> None:
+    busy = BusyPod(namespace, nodes)
+    old_pods = installation.pods("agent") + installation.pods("plugin")
+    installation.helm(
+        "upgrade", "resources.agent.requests.cpu=101m", "resources.plugin.requests.cpu=11m"
+    )
+    for old in old_pods:
+        installation.await_successor(old)
+    installation.await_settled()
+    busy.await_progress()
+    busy.stop_and_check()
 
 
 @pytest.mark.skipif(not LAB, reason="only the lab can crash a node")
