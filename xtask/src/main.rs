@@ -25,7 +25,7 @@ usage: cargo xtask test [--quick] [SUITE...] [-- FILTER]
 
 test   installs what is missing, builds once, and runs the suites (default: all)
        --quick leaves out those that need a lab; FILTER picks tests by name
-soak   runs what is too long for every change: 100,000 operations of fsx
+soak   runs what is too long for every change: pip install from git, and 100,000 operations of fsx
 demo   trains, checkpoints and resumes a PyTorch job in a three-node cluster";
 
 fn main() -> ExitCode {
@@ -49,7 +49,9 @@ fn dispatch(arguments: &[String]) -> Result<bool> {
             print!("\n{report}");
             Ok(report.succeeded())
         }
-        [verb] if verb == "soak" => Ok(Run::new(None, false)?.suites(&[&suites::SOAK]).succeeded()),
+        [verb] if verb == "soak" => {
+            Ok(Run::new(None, false)?.suites(&[&suites::FROM_GIT, &suites::SOAK]).succeeded())
+        }
         [verb] if verb == "demo" => Ok(Run::new(None, false)?.suites(&[&suites::DEMO]).succeeded()),
         _ => bail!(USAGE),
     }

@@ -69,6 +69,7 @@ pub const SUITES: &[Suite] = &[
         clean_up: None,
     },
     POSIX,
+    LIBRARY,
     Suite {
         name: "verbs",
         lab: true,
@@ -93,6 +94,23 @@ const POSIX: Suite = Suite {
 
 pub const SOAK: Suite =
     Suite { name: "soak", work: Work::Script("tests/posix/run --soak"), minutes: 55, ..POSIX };
+
+const LIBRARY: Suite = Suite {
+    name: "library",
+    lab: false,
+    needs: &["/dev/fuse", "micromamba"],
+    install: &[INSTALL_FUSE, "tests/library/install"],
+    work: Work::Script("tests/library/run"),
+    minutes: 14,
+    clean_up: None,
+};
+
+pub const FROM_GIT: Suite = Suite {
+    name: "from-git",
+    work: Work::Script("tests/library/run --from-git"),
+    minutes: 25,
+    ..LIBRARY
+};
 
 const CLUSTER: Suite = Suite {
     name: "cluster",

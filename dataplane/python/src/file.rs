@@ -79,7 +79,8 @@ impl File {
     }
 
     fn map_shared(&self, py: Python<'_>, gpu: u32) -> PyResult<(Memory, &'static str)> {
-        let (shared, on_volume) = self.call(py, |file| Ok((file.map_shared(gpu)?, file.on_volume())))?;
+        let (shared, on_volume) =
+            self.call(py, |file| Ok((file.map_shared(gpu)?, file.on_volume())))?;
         let route = if on_volume { client::Route::GpuTier } else { client::Route::Staged };
         // SAFETY: the mapping lasts until it is dropped.
         let memory = unsafe { Memory::new(shared.as_ptr(), shared.len(), Arc::new(shared)) };

@@ -16,7 +16,7 @@ _BAND_BYTES = 16 << 20
 
 
 class Span(NamedTuple):
-    """`runs` runs of `length` bytes, `stride` apart, wanted end to end at an aligned address."""
+    """`runs` runs of `length` bytes, `stride` apart, wanted end to end. A GPU needs `alignment`."""
 
     offset: int
     length: int
@@ -79,7 +79,9 @@ class Source:
         if span.runs > 1:
             return self._read_spans([span])[0]
         memory = mapped.memory.slice(span.offset, span.length)
-        if memory.address % span.alignment:
+        # A GPU faults on a misaligned element. A CPU does not, and the safetensors package gives
+        # PyTorch such tensors too: older files, distilgpt2 among them, have no other kind.
+        if self._gpu is not None and memory.address % span.alignment:
             return Fetched(copy_of(memory, self._gpu), "copied")
         return Fetched(memory, mapped.route)
 

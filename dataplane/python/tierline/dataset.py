@@ -19,8 +19,9 @@ class FileDataset(IterableDataset[Any]):
     """Yields `decode(path, data)` for each of this rank's files, which are local where possible.
 
     Every rank of `group` must make it at the same point: the first plans from its own `paths`,
-    and sends the others their shares. In each epoch all ranks yield the same number of files, and
-    so do their DataLoader workers. Files are read `read_size` at a time.
+    and sends the others their shares, so all must mount the volume at the same path. In each
+    epoch all ranks yield the same number of files, and so do their DataLoader workers. Files are
+    read `read_size` at a time.
     """
 
     def __init__(
