@@ -38,7 +38,11 @@ impl Host {
     /// The first step of a planned stop: finishes the requests in hand, and leaves later ones to
     /// the next agent. The mounts stay. The process must exit afterwards.
     pub fn hand_over(&self) -> io::Result<()> {
-        hand_over(&self.served.lock().values().collect::<Vec<_>>())
+        let served = self.served.lock();
+        let outcome = hand_over(&served.values().collect::<Vec<_>>());
+        // The library's clients ask the next agent again, and never hear this one's last errors.
+        served.values().for_each(|served| served.mount.library.close());
+        outcome
     }
 
     fn start(&self, connection: &Arc<Connection>) -> Result<Served, StartError> {

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use fuser::{Owner, RenameFlags};
+use tierline_pod_proto::SOCKET_NAME;
 use tierline_proto::{FileKind, Name, NewNode, Place, RenameMode, RequestId, SetAttr};
 
 use crate::attr::{Entry, permissions_of, without_privileges};
@@ -50,8 +51,10 @@ impl Mount {
     }
 
     pub fn make(&self, id: RequestId, at: Place, node: NewNode) -> Result<Entry> {
-        if node.kind == FileKind::Socket && self.library.is_binding(at.name.as_bytes()) {
-            return Ok(library::socket_entry());
+        // One that was meant for an earlier agent is refused too, or it would stay in the volume.
+        if node.kind == FileKind::Socket && at.name.as_bytes().starts_with(SOCKET_NAME.as_bytes()) {
+            let expected = self.library.is_binding(at.name.as_bytes());
+            return expected.then(library::socket_entry).ok_or(Failure(libc::EPERM));
         }
         let found = self.volume.create(id, at.parent, Some(at.name.clone()), node)?;
         self.folders.put(&found.attr, &at);

@@ -25,16 +25,21 @@ pub struct Batch<'a> {
 
 impl Batch<'_> {
     pub fn fetch(&self, path: &[u8]) -> Fetched {
-        let Some(file) = self.resolve(path) else { return Fetched::Unusual };
+        // An open of a file that looks empty also asks its writers to commit.
+        let Some(file) = self.resolve(path).filter(|file| file.size > 0) else {
+            return Fetched::Unusual;
+        };
         if file.size > MAX_BATCHED_FILE_BYTES {
             return Fetched::TooLarge;
         }
         let len = file.size as u32;
         let Some(start) = self.allot(len as usize) else { return Fetched::NoRoom { len } };
-        match self
-            .volume
-            .read_unopened(&file, |offset, bytes| self.memory.write(start + offset as usize, bytes))
-        {
+        // SAFETY: the range is mapped and allotted to this file alone. It is only written, so a
+        // client that races with this spoils nothing but its own bytes.
+        let place = unsafe {
+            std::slice::from_raw_parts_mut(self.memory.as_ptr().add(start), len as usize)
+        };
+        match self.volume.read_unopened(&file, place) {
             Ok(true) => Fetched::At { start: start as u32, len },
             Ok(false) | Err(_) => Fetched::Unusual,
         }

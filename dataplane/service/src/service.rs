@@ -47,7 +47,7 @@ pub struct MountService {
     pub(crate) volume: Volume,
     door: Door,
     tickets: Mutex<Tickets>,
-    /// A duplicate of each channel's socket, to hang up with. `None` once the mount is gone.
+    /// A duplicate of each channel's socket, to hang up with. `None` once closed.
     sockets: Mutex<Option<HashMap<u64, OwnedFd>>>,
     admitted: AtomicU64,
 }
@@ -96,7 +96,7 @@ impl MountService {
         self.door.take_secret(name)
     }
 
-    /// Hangs up on every client, after the unmount.
+    /// Hangs up on every client, after the unmount or before the agent stops.
     pub fn close(&self) {
         for socket in self.sockets.lock().take().into_iter().flat_map(HashMap::into_values) {
             // A read that is under way is still answered: until then, its buffer is being written.
@@ -113,6 +113,8 @@ impl MountService {
     fn welcome(self: &Arc<Self>, caller: OwnedFd) {
         let (node, theirs) = match self.admit(&caller) {
             Ok(theirs) => (Ok(self.volume.node_name().to_string()), Some(theirs)),
+            // Left with no answer, it knocks again, and the next agent hears that.
+            Err(_) if self.is_closed() => return,
             Err(error) => (Err(error.to_string()), None),
         };
         let welcome = Welcome { versions: VERSION..=VERSION, node };
@@ -133,7 +135,7 @@ impl MountService {
 
         let mut sockets = self.sockets.lock();
         let sockets =
-            sockets.as_mut().ok_or_else(|| io::Error::other("the volume is unmounted"))?;
+            sockets.as_mut().ok_or_else(|| io::Error::other("it is closed"))?;
         if sockets.len() >= MAX_CHANNELS_PER_MOUNT {
             return Err(crowded());
         }

@@ -9,7 +9,7 @@ use crate::budget::Budget;
 use crate::limits::HELPERS_PER_REQUEST;
 
 /// Parts that take less than this are copies from DRAM, done before a new thread would be running.
-const SLOW_PART: Duration = Duration::from_micros(25);
+const SLOW_PART: Duration = Duration::from_micros(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Help {
@@ -31,10 +31,12 @@ pub fn spread<T: Send + Sync>(
         results.get(index).map(|result| result.get_or_init(|| part(index))).is_some()
     };
     if help == Help::IfSlow {
-        // The allowance of eight parts forgives a slow start.
-        let mut due = Instant::now() + 8 * SLOW_PART;
-        while step() && Instant::now() < due {
-            due += SLOW_PART;
+        // Counting slow parts, not time, forgives a pause of the whole thread.
+        let (mut slow_lately, mut started) = (0u8, Instant::now());
+        while slow_lately < 3 && step() {
+            let took = std::mem::replace(&mut started, Instant::now()).elapsed();
+            slow_lately =
+                if took > SLOW_PART { slow_lately + 1 } else { slow_lately.saturating_sub(1) };
         }
     }
     let wanted = count.saturating_sub(next.load(Relaxed) + 1).min(HELPERS_PER_REQUEST);

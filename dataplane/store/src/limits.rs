@@ -13,6 +13,9 @@ pub const MAX_NVME_BLOCKS: usize = 9 << 17;
 pub const MAX_DRAM_BLOCKS: usize = 1 << 18;
 /// Mappings that a node's DRAM tiers keep warm: a quarter of the default `vm.max_map_count`.
 pub const MAX_MAPPINGS: usize = 1 << 14;
+/// Descriptors that a node's DRAM tiers keep for batches of small files, at about 400 bytes each.
+/// They also stay within a quarter of the limit on open files.
+pub const MAX_KEPT_READERS: usize = 1 << 17;
 /// Open blocks that keep a descriptor. Further ones open their file for each call.
 pub const MAX_HELD_DESCRIPTORS: usize = 256;
 

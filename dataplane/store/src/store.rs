@@ -168,6 +168,13 @@ impl Store {
         self.tiers.read(block, wanted)
     }
 
+    /// Fills `buffer` with the block's bytes from `start` on, if they are in DRAM. For a small
+    /// block this is much cheaper than [`Store::read`], which remains to be tried after `false`.
+    pub fn copy_from_memory(&self, block: BlockId, start: u32, buffer: &mut [u8]) -> bool {
+        let mut dram = self.tiers.all.iter().filter(|tier| tier.config.kind == Kind::Dram);
+        dram.any(|tier| matches!(tier.copy_out(block, start, buffer), Ok(true)))
+    }
+
     /// `None` for a block that is absent or still open.
     pub fn holding(&self, block: BlockId) -> Option<Holding> {
         self.tiers.holding(block)

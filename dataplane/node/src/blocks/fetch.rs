@@ -58,6 +58,15 @@ impl Blocks {
         Ok(bytes.slice(start..start + wanted.len()))
     }
 
+    /// False if the bytes are not in this node's DRAM.
+    pub fn copy_from_memory(&self, block: BlockId, start: u32, buffer: &mut [u8]) -> bool {
+        let copied = self.store.copy_from_memory(block, start, buffer);
+        if copied {
+            self.counters.dram.fetch_add(buffer.len() as u64, Ordering::Relaxed);
+        }
+        copied
+    }
+
     /// Starts to load a block that a reader is about to want, if there is room for it.
     pub fn prefetch(self: &Arc<Self>, block: &BlockInfo, policy: &Policy) {
         if self.in_memory(block.id) {

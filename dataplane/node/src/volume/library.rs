@@ -13,21 +13,26 @@ impl Volume {
         &self.0.services.name
     }
 
-    /// Shows `take` all bytes of the file as `attr` describes it, each run with its offset. False if
-    /// it has holes or pending writes, or has changed: then open it, and read.
-    pub fn read_unopened(&self, attr: &Attr, mut take: impl FnMut(u64, &[u8])) -> Result<bool> {
+    /// Fills `buffer` with the whole file as `attr` describes it. False if it has holes or pending
+    /// writes, or has changed: then open it, and read.
+    pub fn read_unopened(&self, attr: &Attr, buffer: &mut [u8]) -> Result<bool> {
         if self.file(attr.ino).is_ok_and(|file| file.has_unpublished()) {
             return Ok(false);
         }
-        let policy = self.blocks().members.policy(&self.quota().spec());
         let mut bytes = 0;
-        self.walk(attr.ino, 0..attr.size, |extent, block| {
-            let is_all = extent.block_range() == block.span;
-            let appetite = if is_all { Appetite::Whole } else { Appetite::Part };
-            take(
-                extent.offset,
-                &self.blocks().read(block, extent.block_range(), appetite, &policy)?,
-            );
+        self.walk(attr.ino, 0..buffer.len() as u64, |extent, block| {
+            let place = &mut buffer[extent.offset as usize..extent.end() as usize];
+            if !self.blocks().copy_from_memory(block.id, extent.start, place) {
+                let policy = self.blocks().members.policy(&self.quota().spec());
+                let is_all = extent.block_range() == block.span;
+                let appetite = if is_all { Appetite::Whole } else { Appetite::Part };
+                place.copy_from_slice(&self.blocks().read(
+                    block,
+                    extent.block_range(),
+                    appetite,
+                    &policy,
+                )?);
+            }
             bytes += u64::from(extent.len);
             Ok(true)
         })?;

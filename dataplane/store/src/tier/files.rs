@@ -1,13 +1,16 @@
 //! A tier's `data` folder: one sparse file for each segment, named `VOLUME-SEGMENT`.
 
 use std::{
+    collections::HashMap,
     fs::{self, DirBuilder, File},
     io::{self, ErrorKind},
     ops::Range,
     os::unix::fs::{DirBuilderExt, FileExt},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
+use parking_lot::Mutex;
 use rustix::{
     fs::{Advice, AtFlags, FallocateFlags, Mode, OFlags, SeekFrom, StatVfs},
     io::Errno,
@@ -25,6 +28,8 @@ const SINGLE_SYNCS: usize = 16;
 pub(super) struct Files {
     path: PathBuf,
     dir: File,
+    /// Never evicted, so that epochs over more files than fit still hit. Closed at the unlink.
+    readers: Mutex<HashMap<Segment, Arc<File>>>,
 }
 
 /// A segment's file, addressed by offsets within one of its blocks.
@@ -37,7 +42,7 @@ impl Files {
     pub fn open(tier_dir: &Path) -> Result<Self> {
         let path = tier_dir.join("data");
         DirBuilder::new().recursive(true).mode(0o700).create(&path).at(&path)?;
-        Ok(Self { dir: File::open(&path).at(&path)?, path })
+        Ok(Self { dir: File::open(&path).at(&path)?, path, readers: Mutex::default() })
     }
 
     /// The segments that have a file. Other names are not ours, and are left alone.
@@ -59,6 +64,29 @@ impl Files {
 
     pub fn reader(&self, block: BlockId) -> io::Result<BlockFile> {
         self.open_with(block, OFlags::RDONLY)
+    }
+
+    /// Reads a pinned block through a descriptor that is kept, if fewer than `most_kept` are.
+    pub fn read_often(
+        &self,
+        block: BlockId,
+        start: u32,
+        buffer: &mut [u8],
+        most_kept: usize,
+    ) -> io::Result<()> {
+        let kept = self.readers.lock().get(&block.into()).cloned();
+        let file = match kept {
+            Some(file) => file,
+            None => {
+                let file = Arc::new(self.reader(block)?.file);
+                let mut readers = self.readers.lock();
+                if readers.len() < most_kept {
+                    readers.insert(block.into(), file.clone());
+                }
+                file
+            }
+        };
+        file.read_exact_at(buffer, block.segment_offset() + u64::from(start))
     }
 
     pub fn writer(&self, block: BlockId) -> io::Result<BlockFile> {
@@ -96,6 +124,7 @@ impl Files {
     }
 
     pub fn unlink(&self, segment: Segment) -> io::Result<()> {
+        self.readers.lock().remove(&segment);
         match rustix::fs::unlinkat(&self.dir, name(segment), AtFlags::empty()) {
             Err(Errno::NOENT) => Ok(()),
             outcome => Ok(outcome?),

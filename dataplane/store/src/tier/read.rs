@@ -4,19 +4,25 @@ use std::{
     io::{self, ErrorKind},
     ops::Range,
     os::unix::fs::FileExt,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use tierline_memory::{Pieces, Pool, SMALL_BUFFER_BYTES, Unverified, View};
 use tierline_proto::{BlockId, checksum, limits::PIECE_BYTES};
 
 use super::{BlockRecord, Pin, State, Tier, index::Record, whole_pages};
 use crate::{
     error::{IoContext, Result, StoreError},
-    limits::BUFFER_WAIT,
+    limits::{BUFFER_WAIT, MAX_KEPT_READERS, MAX_MAPPINGS},
 };
+
+static KEPT_READERS: LazyLock<usize> = LazyLock::new(|| {
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.map_or(MAX_KEPT_READERS, |limit| MAX_KEPT_READERS.min(limit as usize / 4))
+});
 
 impl Tier {
     pub fn record(&self, pin: &Pin) -> Result<BlockRecord> {
@@ -73,6 +79,26 @@ impl Tier {
         let bytes = self.found(block, bytes)?;
         bytes.region().on_unmap(Box::new(move || drop(pin)));
         Ok(self.keep_mapping(block, Pieces { range: span, bytes, checksums }))
+    }
+
+    /// Fills `buffer` from a block in memory, in one system call. False if it has no such bytes.
+    pub fn copy_out(
+        self: &Arc<Self>,
+        block: BlockId,
+        start: u32,
+        buffer: &mut [u8],
+    ) -> Result<bool> {
+        let Some((_pin, entry)) = self.pin(block, State::is_sealed) else { return Ok(false) };
+        let end = start as usize + buffer.len();
+        if entry.damaged || start < entry.span.start || end > entry.span.end as usize {
+            return Ok(false);
+        }
+        // A tier has the same share of these as of the mappings.
+        let most_kept = *KEPT_READERS * self.config.max_mappings / MAX_MAPPINGS;
+        self.found(block, self.files.read_often(block, start, buffer, most_kept))?;
+        self.read_bytes.fetch_add(buffer.len() as u64, Relaxed);
+        self.catalog.lock().residents.touch(block);
+        Ok(true)
     }
 
     fn keep_mapping(&self, block: BlockId, pieces: Pieces) -> Pieces {

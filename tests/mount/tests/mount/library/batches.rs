@@ -26,7 +26,11 @@ fn files_of_any_size_arrive_in_order_from_two_mounts_and_from_none() {
         let batch = read_batch(&Vec::from_iter(expected.iter().map(|(path, ..)| path))).unwrap();
         for (index, (path, seed, len)) in expected.iter().enumerate() {
             assert_same(batch.get(index), &noise(*seed, 0..*len));
-            assert_eq!(batch.route(index) == Route::Ordinary, index % 3 == 1, "{path:?}");
+            assert_eq!(
+                batch.route(index) == Route::Ordinary,
+                index % 3 == 1 || *len == 0,
+                "{path:?}"
+            );
         }
     });
 }
@@ -47,6 +51,19 @@ fn memory_is_used_again_only_once_its_batch_is_dropped() {
                 |index| many.route(index) == Route::Shared && many.get(index) == kept[7].get(0)
             )
         );
+    });
+}
+
+#[test]
+fn deleting_files_that_were_read_in_a_batch_frees_their_memory() {
+    on_one_node(|cluster, a| {
+        let paths = write_samples(a, 0, 100, 100 * KIB);
+        assert_samples(&read_batch(&paths).unwrap(), 0, 100 * KIB);
+        paths.iter().for_each(|path| fs::remove_file(path).unwrap());
+        eventually("the tier's file system is empty", || {
+            let tier = rustix::fs::statvfs(cluster.tier(0, tierline_proto::Medium::Dram)).unwrap();
+            (tier.f_blocks - tier.f_bfree) * tier.f_frsize < MIB
+        });
     });
 }
 
@@ -107,7 +124,7 @@ fn another_user_gets_exactly_the_files_that_it_could_open() {
             }
         }
         let anchor = a.join("anchor");
-        fs::write(&anchor, "").unwrap();
+        fs::write(&anchor, "public").unwrap();
         // Root's channel is in the pool, and must not serve the other user.
         assert_eq!(read_batch(&[&anchor]).unwrap().route(0), Route::Shared);
         std::thread::scope(|scope| {

@@ -139,7 +139,7 @@ fn an_unprivileged_pod_with_a_read_only_subpath_and_its_own_network_reaches_the_
 
                 let file = File::open("f").unwrap();
                 assert_shared(&file, 1);
-                assert_eq!(file.map().unwrap().route(), Route::Lent);
+                eventually("the file is lent", || file.map().unwrap().route() == Route::Lent);
                 let relative = Vec::from_iter(
                     paths.iter().map(|path| path.strip_prefix(a.join("sub")).unwrap()),
                 );
@@ -161,6 +161,8 @@ fn the_hidden_name_is_everywhere_unlisted_and_cannot_be_taken() {
         assert_eq!(errno(fs::remove_file(&hidden)), Errno::PERM);
         assert_eq!(errno(fs::rename(a.join("f"), &hidden)), Errno::PERM);
         assert_eq!(errno(std::os::unix::net::UnixListener::bind(&hidden)), Errno::ADDRINUSE);
+        let guessed = a.join(format!("{SOCKET_NAME}.0"));
+        assert_eq!(errno(std::os::unix::net::UnixListener::bind(guessed)), Errno::PERM);
         fs::remove_dir(a.join("sub")).unwrap();
     });
 }
