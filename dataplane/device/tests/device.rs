@@ -62,6 +62,25 @@ fn an_old_driver_is_refused_by_its_version() {
 }
 
 #[test]
+fn a_missing_driver_is_an_error_and_no_panic() {
+    isolated(&[("LD_PRELOAD", "")], || {
+        let missing = devices().err() == Some(Error::NoDriver);
+        assert_eq!(missing, !fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
+    });
+}
+
+#[test]
+fn a_driver_that_lacks_a_symbol_is_refused_by_its_name() {
+    let (maps, folder) =
+        (fs::read_to_string("/proc/self/maps").unwrap(), tempfile::tempdir().unwrap());
+    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+    std::os::unix::fs::symlink(libc, folder.path().join("libcuda.so")).unwrap();
+    isolated(&[("LD_PRELOAD", ""), ("LD_LIBRARY_PATH", folder.path().to_str().unwrap())], || {
+        assert_eq!(devices().err(), Some(Error::OldDriver("it lacks cuInit".into())));
+    });
+}
+
+#[test]
 fn a_driver_without_gpus_says_so() {
     isolated(&[("CUDA_STAND_IN_DEVICES", "")], || {
         assert!(matches!(devices(), Err(Error::NoDevice(_))));

@@ -164,8 +164,15 @@ mod tests {
         assert!(State::lock(folder.path().into()).is_err_and(|e| e.to_string().contains("in use")));
 
         let (dram, nvme) = (ByteSize(1 << 30), ByteSize(10 << 30));
-        let settings =
-            Settings { nodes: 2, replicas: 2, dram, nvme, mountpoints: vec!["/a".into()] };
+        let settings = Settings {
+            nodes: 2,
+            replicas: 2,
+            dram,
+            nvme,
+            gpu: None,
+            gpu_sharing: true,
+            mountpoints: vec!["/a".into()],
+        };
         state.save(&settings).unwrap();
         assert_eq!(Settings::load(folder.path()).unwrap(), Some(settings));
 

@@ -183,8 +183,8 @@ impl File {
                 self.write_at(offset + at as u64, bytes)?;
             }
             stream.wait()?;
-            // SAFETY: the download has ended, and this stage is next written a turn after its use.
             arrived = next.map(|(at, stage, len)| {
+                // SAFETY: the download has ended, and the next into this stage follows its use.
                 (at, unsafe { slice::from_raw_parts(stage.cast_const(), len) })
             });
         }
