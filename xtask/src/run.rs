@@ -128,7 +128,7 @@ impl Run {
                 steps.push(titled(&format!("cargo test --quiet --doc --workspace {features}")));
                 steps
             }
-            Work::Package(name) => self.test_programs(suite, |package| package == name),
+            Work::Packages(names) => self.test_programs(suite, |package| names.contains(&package)),
             Work::Script(line) => vec![titled(line)],
         };
         for (_, step) in &mut steps {

@@ -22,8 +22,8 @@ pub enum Work {
     Lint(&'static [Line]),
     /// The tests of every package that no other suite names, and the doc tests.
     OtherPackages,
-    /// The tests of one package.
-    Package(&'static str),
+    /// The tests of these packages.
+    Packages(&'static [&'static str]),
     /// A script that tests the built binaries. It gets the filter as its argument.
     Script(Line),
 }
@@ -64,7 +64,7 @@ pub const SUITES: &[Suite] = &[
         lab: false,
         needs: &[ROOT, "/dev/fuse"],
         install: &[INSTALL_FUSE],
-        work: Work::Package("tierline-mount-tests"),
+        work: Work::Packages(&["tierline-keeper", "tierline-csi", "tierline-mount-tests"]),
         minutes: 12,
         clean_up: None,
     },
@@ -126,5 +126,7 @@ pub const DEMO: Suite =
     Suite { name: "demo", work: Work::Script("tests/cluster/run --demo"), ..CLUSTER };
 
 pub fn has_own_suite(package: &str) -> bool {
-    SUITES.iter().any(|suite| matches!(suite.work, Work::Package(name) if name == package))
+    SUITES
+        .iter()
+        .any(|suite| matches!(suite.work, Work::Packages(names) if names.contains(&package)))
 }
