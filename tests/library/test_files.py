@@ -50,6 +50,23 @@ def test_a_write_replaces_the_file_or_changes_a_part(ends: tuple[Path, Path]) ->
     assert ends[1].read_bytes() == b"\1\2"
 
 
+def test_a_mapping_can_be_written_back_to_its_own_file(ends: tuple[Path, Path]) -> None:
+    tierline.write(ends[0], DATA)
+    view = tierline.map(ends[1])
+    view[:5] = b"hello"
+    tierline.write(ends[1], view[:-7])
+    assert ends[0].read_bytes() == b"hello" + DATA[5:-7]
+
+
+def test_a_file_that_was_written_over_is_still_lent(volume: Mounts, lending: None) -> None:
+    path = volume.a / "file"
+    for contents in (DATA[9:], DATA, DATA[: 5 * MIB]):
+        tierline.write(path, contents)
+    mapped = numpy.frombuffer(tierline.map(path), "u1")
+    assert in_dram_tier(mapped.ctypes.data, volume)
+    assert mapped.tobytes() == DATA[: 5 * MIB]
+
+
 def test_a_transfer_names_its_route(volume: Mounts, tmp_path: Path) -> None:
     buffer = bytearray(len(DATA))
     for folder in (volume.a, tmp_path):

@@ -289,3 +289,12 @@ def test_tensors_that_cannot_be_saved_are_refused_at_once(tmp_path: Path) -> Non
         with pytest.raises(error):
             tierline.save_safetensors(tensors, tmp_path / "file", wait=False)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444])
+def test_a_save_keeps_the_files_permissions(ends: tuple[Path, Path], mode: int) -> None:
+    ends[0].touch()
+    ends[0].chmod(mode)
+    tierline.save_safetensors({"one": torch.ones(3)}, ends[0])
+    assert ends[1].stat().st_mode & 0o777 == mode
+    assert tierline.load_safetensors(ends[1])["one"].numpy().tolist() == [1, 1, 1]

@@ -36,6 +36,10 @@ impl Error {
     pub(crate) fn io(action: &str, path: &Path, cause: impl Into<io::Error>) -> Error {
         let cause = cause.into();
         let kind = match cause.raw_os_error() {
+            Some(libc::EFAULT) => {
+                let cause = "the buffer is not mapped, or its protection forbids this";
+                return Error::about(ErrorKind::InvalidArgument, action, path, cause);
+            }
             Some(errno) => ErrorKind::Io(errno),
             None if cause.kind() == io::ErrorKind::InvalidInput => ErrorKind::InvalidArgument,
             None => ErrorKind::Io(libc::EIO),

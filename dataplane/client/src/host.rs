@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::sync::{Mutex, PoisonError};
 use std::{fs, ptr, thread};
 
+use rustix::mm::{Advice, madvise};
 use tierline_pod_proto::{Reply, Request};
 
 use crate::file::Open;
@@ -139,6 +140,10 @@ fn read_window(
     let len = window.len() as u32;
     match link.ask(&Request::Read { ticket: served.ticket()?, offset, len, into })? {
         Reply::Read { bytes } if bytes <= len => {
+            // The kernel's read, which comes next, fails where this copy would crash.
+            make_writable(&mut window[..bytes as usize]).map_err(|cause| {
+                Fault::declined(format!("the buffer is not ordinary writable memory: {cause}"))
+            })?;
             // SAFETY: both hold `len` bytes, and the agent has finished with its own.
             unsafe {
                 ptr::copy_nonoverlapping(
@@ -151,6 +156,16 @@ fn read_window(
         }
         _ => Err(Fault::unexpected()),
     }
+}
+
+/// Faults the pages in for writing. Before Linux 5.14 it does nothing, and cannot fail.
+fn make_writable(buffer: &mut Buffer) -> rustix::io::Result<()> {
+    let lead = buffer.as_ptr().addr() % rustix::param::page_size();
+    let start = buffer.as_mut_ptr().wrapping_sub(lead).cast();
+    // SAFETY: the advice changes no contents.
+    let populate = |len| unsafe { madvise(start, len, Advice::LinuxPopulateWrite) };
+    // Read-only memory and unknown advice give the same error, but only the latter for no bytes.
+    populate(lead + buffer.len()).or_else(|cause| populate(0).map_or(Ok(()), |()| Err(cause)))
 }
 
 /// Fills `buffer` on several threads. Returns how far it is filled from its start.

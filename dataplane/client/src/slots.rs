@@ -7,10 +7,8 @@ use tierline_pod_proto::{SharedMemory, Slot};
 
 use crate::process;
 
-/// All but the last.
+/// All but [`Slot::STAGING`], whose pinned pages a forked child may not inherit.
 const SLOTS: usize = limits::SLOTS - 1;
-/// Kept apart because it is pinned for a GPU, and a forked child may not inherit such pages.
-pub const STAGING_SLOT: Slot = Slot(SLOTS as u8);
 /// Less than this would only multiply the sizes.
 const LEAST_BYTES: usize = 64 << 10;
 /// A batch that is kept keeps all of its memory, so it is given at most this much too much.

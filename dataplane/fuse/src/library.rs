@@ -59,10 +59,8 @@ impl Mount {
         let handle = fh
             .map(|fh| self.handles.lock().table.get(fh).ok_or(Failure(libc::EBADF)))
             .transpose()?;
-        let access = handle.map_or(Access::Directory, |handle| Access::File {
-            readable: handle.readable,
-            writable: handle.writable,
-        });
+        let access =
+            handle.map_or(Access::Directory, |handle| Access::File { readable: handle.readable });
         let ticket = match ioctl {
             Ioctl::Identify => Ok(Ticket::default()),
             Ioctl::Ticket => self.library.issue(Grant { ino, access, asker }),

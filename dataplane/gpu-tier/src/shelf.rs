@@ -172,6 +172,13 @@ impl Shelf {
         }
     }
 
+    /// The files whose copies are pinned.
+    pub fn pinned(&self) -> Vec<FileVersion> {
+        let state = self.state.lock();
+        let pinned = state.entries.iter().filter(|entry| entry.pinned && !entry.obsolete);
+        pinned.map(|entry| entry.copy.file()).collect()
+    }
+
     pub(crate) fn find_block(&self, block: BlockId) -> Option<(Arc<FileCopy>, WholeBlock)> {
         let state = self.state.lock();
         let copies = state.entries.iter().map(|entry| &entry.copy);
@@ -180,7 +187,8 @@ impl Shelf {
         copies.find_map(|copy| copy.whole_block(block).map(|whole| (copy.clone(), whole)))
     }
 
-    pub(crate) fn make_obsolete(&self, gone: impl Fn(&FileCopy) -> bool) {
+    /// Those copies give way to any other, pinned or not.
+    pub fn make_obsolete(&self, gone: impl Fn(&FileCopy) -> bool) {
         self.state.lock().entries.iter_mut().for_each(|entry| entry.obsolete |= gone(&entry.copy));
     }
 

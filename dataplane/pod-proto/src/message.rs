@@ -18,6 +18,12 @@ pub struct Welcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot(pub u8);
 
+impl Slot {
+    /// The last, for memory that is pinned for a GPU. Under RDMA other nodes write straight into
+    /// it, so what arrives that way is neither checked again nor cached on this node.
+    pub const STAGING: Slot = Slot(crate::limits::SLOTS as u8 - 1);
+}
+
 /// Any request may be answered by [`Reply::Refused`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {

@@ -100,9 +100,16 @@ def write(path: Path, buffer: object, offset: int | None = None) -> Transfer:
     source = memory_of(buffer)  # First, so that a bad buffer leaves the file as it was.
     if offset is not None:
         _count("offset", offset)
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
-    with File(path, "w" if offset is None else "r+") as file:
-        return Transfer(*file._file.write(offset or 0, source))
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        with File(path, "r+") as file:
+            written = Transfer(*file._file.write(offset or 0, source))
+            # Last, since the buffer may be a mapping of this very file.
+            if offset is None and file.size() > written:
+                os.ftruncate(descriptor, written)
+            return written
+    finally:
+        os.close(descriptor)
 
 
 def map(path: Path) -> memoryview:

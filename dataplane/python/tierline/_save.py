@@ -109,7 +109,7 @@ def _replace(path: str, pieces: Iterable[Memory]) -> None:
         stack.callback(os.close, folder)
         draft = os.path.join(os.path.dirname(path), f".saving-{os.urandom(8).hex()}")
         try:
-            _write_durably(draft, pieces)
+            _write_durably(draft, pieces, _permissions(path))
             os.replace(draft, path)
         except BaseException:
             with contextlib.suppress(FileNotFoundError):
@@ -118,8 +118,20 @@ def _replace(path: str, pieces: Iterable[Memory]) -> None:
         os.fsync(folder)
 
 
-def _write_durably(path: str, pieces: Iterable[Memory]) -> None:
+def _permissions(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mode & 0o777
+    except FileNotFoundError:
+        return None
+
+
+def _write_durably(path: str, pieces: Iterable[Memory], permissions: int | None) -> None:
+    if permissions is not None:
+        # Private from the start, since whoever opens it early can read it later.
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     with contextlib.closing(_native.File(path, "w")) as file:
+        if permissions is not None:
+            os.chmod(path, permissions)
         end = 0
         for piece in pieces:
             end += file.write(end, piece)[0]

@@ -1,5 +1,5 @@
 //! Reads that other nodes answer by writing into a client's own memory: on its GPU (GPUDirect
-//! RDMA), or shared with the agent.
+//! RDMA), or the stage on the way there.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -31,8 +31,9 @@ impl Direct {
         self.shared.close(slot.into());
     }
 
-    /// Fills the start of `memory` with what RDMA can bring of `range`. The file is open.
-    pub fn fill_shared(
+    /// Fills the start of a GPU's stage with what RDMA can bring of `range`. The file is open.
+    /// Other slots get nothing: a host read is checked on this node, and cached.
+    pub fn fill_stage(
         &self,
         ino: Ino,
         range: Range<u64>,
@@ -40,7 +41,8 @@ impl Direct {
         memory: &SharedMemory,
     ) -> Result<Option<Placed>> {
         let volume = &self.volume;
-        if self.shared.rdma_off().is_some()
+        if Slot(slot) != Slot::STAGING
+            || self.shared.rdma_off().is_some()
             || !volume.is_remote(ino, range.clone()).map_err(failed)?
         {
             return Ok(None);
@@ -50,7 +52,12 @@ impl Direct {
         // SAFETY: the span is `memory`, which is mapped and gives out no reference.
         let window = unsafe { self.shared.open(Memory::Host, span, Access::Receive) };
         let window = window.inspect_err(|why| tracing::debug!("copying for a client, since {why}"));
-        window.ok().map(|window| volume.place(ino, range, &window, 0).map_err(failed)).transpose()
+        let Ok(window) = window else { return Ok(None) };
+        let placed = volume.place(ino, range, &window);
+        if let Ok(Placed { failure: Some(why), .. }) = &placed {
+            tracing::debug!("copying the rest for a client, since {why}");
+        }
+        placed.map(Some).map_err(failed)
     }
 
     /// Spares the client an export that would be of no use.
@@ -84,7 +91,7 @@ impl Direct {
         // SAFETY: the memory is a dma-buf.
         let window = unsafe { self.gpu.open(memory, span, Access::Receive) };
         let window = window.map_err(|why| self.decline(why))?;
-        let placed = self.volume.place(ino, offset..offset.saturating_add(span.len), &window, 0);
+        let placed = self.volume.place(ino, offset..offset.saturating_add(span.len), &window);
         // After a failure, no key that a peer was given outlives the reply.
         if !matches!(placed, Ok(Placed { failure: None, .. })) {
             self.gpu.close(into.buffer);

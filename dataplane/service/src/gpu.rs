@@ -126,6 +126,8 @@ impl Session {
 /// A socket with the allocation waiting in it. It outlives the channel, which may idle out.
 fn lease(copy: &FileCopy) -> tierline_node::Result<OwnedFd> {
     let (ours, theirs) = Channel::socket_pair()?;
+    // Or the client could send us its own end, which would then never close.
+    rustix::net::shutdown(&ours, rustix::net::Shutdown::Read).map_err(std::io::Error::from)?;
     let sender = Channel::new(ours.try_clone()?, IDLE_LIMIT)?;
     sender.send(&Reply::Done, Some(copy.share(ours)?))?;
     Ok(theirs)

@@ -10,6 +10,8 @@ pub const MAX_CHANNELS_PER_MOUNT: usize = MAX_CHANNELS / 2;
 pub const IDLE_LIMIT: Duration = Duration::from_secs(120);
 /// Clients' memory mapped at once. They pay for the pages, and the agent for 32 MiB of page tables.
 pub const MAX_MAPPED_BYTES: usize = 16 << 30;
+/// So that one volume's pods cannot take it all.
+pub const MAX_MAPPED_BYTES_PER_MOUNT: usize = MAX_MAPPED_BYTES / 2;
 /// Threads that help with large requests, in all.
 pub const MAX_HELPERS: usize = 32;
 /// Enough to keep one peer's pipeline full.

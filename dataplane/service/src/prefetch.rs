@@ -7,16 +7,14 @@ use std::thread;
 use crossbeam_channel::{Receiver, Sender};
 use tierline_pod_proto::Refusal;
 use tierline_proto::Ino;
-use tierline_proto::limits::BLOCK_BYTES;
 
 use crate::MountService;
 use crate::limits::{PREFETCH_THREADS, QUEUED_PREFETCHES};
 use crate::open_file::{OpenFile, failed};
 use crate::spread::{Help, spread};
 
-const BLOCK: u64 = BLOCK_BYTES as u64;
 /// Leaves most of the transfer buffers to reads that somebody waits for.
-const BLOCKS_AT_ONCE: u64 = 4;
+const BLOCKS_AT_ONCE: usize = 4;
 
 pub struct Job {
     pub mount: Arc<MountService>,
@@ -59,14 +57,11 @@ fn work(jobs: &Receiver<Job>) {
 }
 
 fn load(Job { mount, ino, range }: &Job) -> Result<(), Refusal> {
-    let file = OpenFile::to_read(&mount.volume, *ino)?;
-    let blocks = range.start / BLOCK..range.end.min(file.attr.size).div_ceil(BLOCK);
-    for first in blocks.clone().step_by(BLOCKS_AT_ONCE as usize).take_while(|_| !mount.is_closed())
-    {
-        let count = BLOCKS_AT_ONCE.min(blocks.end - first) as usize;
-        let loaded = spread(&mount.service.helpers, Help::AtOnce, count, |index| {
-            let start = (first + index as u64) * BLOCK;
-            mount.volume.prefetch(*ino, start..start + BLOCK).map_err(failed)
+    let _open = OpenFile::to_read(&mount.volume, *ino)?;
+    let parts = mount.volume.plan_prefetch(*ino, range.clone()).map_err(failed)?;
+    for round in parts.chunks(BLOCKS_AT_ONCE).take_while(|_| !mount.is_closed()) {
+        let loaded = spread(&mount.service.helpers, Help::AtOnce, round.len(), |index| {
+            mount.volume.prefetch(*ino, round[index].clone()).map_err(failed)
         });
         loaded.into_iter().collect::<Result<(), _>>()?;
     }

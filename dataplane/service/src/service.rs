@@ -12,11 +12,12 @@ use tierline_keeper::Binder;
 use tierline_node::Volume;
 use tierline_pod_proto::{Channel, Refusal, Ticket, VERSION, Welcome};
 
-use crate::budget::Budget;
+use crate::budget::{Budget, Share};
 use crate::credentials::Credentials;
 use crate::door::Door;
 use crate::limits::{
     IDLE_LIMIT, MAX_CHANNELS, MAX_CHANNELS_PER_MOUNT, MAX_HELPERS, MAX_MAPPED_BYTES,
+    MAX_MAPPED_BYTES_PER_MOUNT,
 };
 use crate::prefetch::Prefetcher;
 use crate::session::Session;
@@ -45,6 +46,7 @@ impl Default for Service {
 pub struct MountService {
     pub(crate) service: Arc<Service>,
     pub(crate) volume: Volume,
+    pub(crate) mapped_bytes: Budget,
     door: Door,
     tickets: Mutex<Tickets>,
     /// A duplicate of each channel's socket, to hang up with. `None` once closed.
@@ -57,6 +59,7 @@ impl MountService {
         Arc::new(Self {
             service,
             volume,
+            mapped_bytes: Budget::new(MAX_MAPPED_BYTES_PER_MOUNT),
             door: Door::default(),
             tickets: Mutex::new(Tickets::new()),
             sockets: Mutex::new(Some(HashMap::new())),
@@ -134,21 +137,34 @@ impl MountService {
         let (duplicate, channel) = (ours.try_clone()?, Channel::new(ours, IDLE_LIMIT)?);
 
         let mut sockets = self.sockets.lock();
-        let sockets =
-            sockets.as_mut().ok_or_else(|| io::Error::other("it is closed"))?;
+        let sockets = sockets.as_mut().ok_or_else(|| io::Error::other("it is closed"))?;
         if sockets.len() >= MAX_CHANNELS_PER_MOUNT {
             return Err(crowded());
         }
         let number = self.admitted.fetch_add(1, Ordering::Relaxed);
         let mount = Arc::clone(self);
         thread::Builder::new().name("library".into()).spawn(move || {
+            let _seat = Seat { mount, number, _share: share };
             let ended = session.run(channel);
             tracing::debug!(%ended, "a client's channel is closed");
-            mount.sockets.lock().as_mut().map(|sockets| sockets.remove(&number));
-            drop(share);
         })?;
         sockets.insert(number, duplicate);
         Ok(theirs)
+    }
+}
+
+/// A channel's place among a mount's. Giving it up, in a panic too, lets the client see the end.
+struct Seat {
+    mount: Arc<MountService>,
+    number: u64,
+    _share: Share,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        if let Some(sockets) = self.mount.sockets.lock().as_mut() {
+            sockets.remove(&self.number);
+        }
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Session {
     pub gpu: crate::gpu::Held,
     client: Credentials,
     direct: Direct,
-    slots: [Option<(SharedMemory, Share)>; SLOTS],
+    slots: [Option<(SharedMemory, (Share, Share))>; SLOTS],
 }
 
 impl Session {
@@ -86,7 +86,7 @@ impl Session {
     pub fn readable(&self, ticket: Ticket) -> Result<Ino> {
         let grant = self.mount.redeem(ticket)?;
         match grant.access {
-            Access::File { readable: true, .. } => Ok(grant.ino),
+            Access::File { readable: true } => Ok(grant.ino),
             Access::File { .. } => Err(refuse(libc::EBADF, "it is not open for reading")),
             Access::Directory => Err(refuse(libc::EISDIR, "it is a directory")),
         }
@@ -108,7 +108,8 @@ impl Session {
             descriptor.ok_or_else(|| invalid("no descriptor came with the request"))?;
         let memory = SharedMemory::adopt(&descriptor)
             .map_err(|error| Refusal::Declined(error.to_string()))?;
-        let share = self.mount.service.mapped_bytes.take(memory.len());
+        let of_mount = self.mount.mapped_bytes.take(memory.len());
+        let share = of_mount.zip(self.mount.service.mapped_bytes.take(memory.len()));
         *slot = Some((
             memory,
             share.ok_or_else(|| {
@@ -141,7 +142,7 @@ impl Session {
         let offset = offset.min(MAX_FILE_BYTES);
         let end = offset + u64::from(len);
         let (mut reached, parts): (_, Vec<_>) =
-            match self.direct.fill_shared(ino, offset..end, into, memory)? {
+            match self.direct.fill_stage(ino, offset..end, into, memory)? {
                 Some(placed) => {
                     (offset + placed.len, placed.rest.into_iter().flat_map(by_block).collect())
                 }
@@ -183,6 +184,7 @@ impl Session {
             directory,
             memory: self.memory(into)?,
             used: 0.into(),
+            folders: Default::default(),
         };
         let fetch = |index| batch.fetch(names[index]);
         Ok(Reply::Batch(spread(&self.mount.service.helpers, Help::IfSlow, names.len(), fetch)))

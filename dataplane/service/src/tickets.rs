@@ -12,7 +12,7 @@ use crate::limits::{MAX_TICKETS, TICKET_LIFE};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Directory,
-    File { readable: bool, writable: bool },
+    File { readable: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

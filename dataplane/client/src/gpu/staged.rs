@@ -5,13 +5,12 @@ use std::sync::OnceLock;
 use std::{iter, slice};
 
 use tierline_device::{Device, DeviceRange, Pinned};
-use tierline_pod_proto::{Reply, Request, SharedMemory};
+use tierline_pod_proto::{Reply, Request, SharedMemory, Slot};
 
 use crate::file::Open;
 use crate::host::{LEAST_SHARED_BYTES, WINDOW_BYTES, in_lanes};
 use crate::link::{Fault, Link, Served};
 use crate::process::PerProcess;
-use crate::slots::STAGING_SLOT;
 use crate::{Error, ErrorKind, File, Mapping, Result, Route, Transfer, ordinary};
 
 /// Private stages that a process keeps between calls, since pinning is slow.
@@ -129,11 +128,15 @@ impl Reading<'_> {
         if link.gpu.stage.is_none() {
             let (memory, descriptor) = SharedMemory::create(WINDOW_BYTES)
                 .map_err(|cause| Fault::declined(format!("cannot make shared memory: {cause}")))?;
-            link.exchange(&Request::Share(STAGING_SLOT), Some(descriptor.as_fd()))?;
+            link.exchange(&Request::Share(Slot::STAGING), Some(descriptor.as_fd()))?;
             link.gpu.stage = Some(Stage::pin(memory, SharedMemory::as_ptr, self.device));
         }
-        let request =
-            Request::Read { ticket: served.ticket()?, offset, len: len as u32, into: STAGING_SLOT };
+        let request = Request::Read {
+            ticket: served.ticket()?,
+            offset,
+            len: len as u32,
+            into: Slot::STAGING,
+        };
         match (link.ask(&request)?, &link.gpu.stage) {
             (Reply::Read { bytes }, Some(stage)) if bytes as usize <= len => {
                 Ok(self.upload(to, stage.memory.as_ptr(), bytes as usize, stage.handicap()))

@@ -8,6 +8,7 @@ use tierline_device::{Access, Device, DeviceRange, Memory, by_ordinal};
 use tierline_pod_proto::{Channel, GPU_WINDOW_BYTES, GpuRequest, Reply, Request};
 
 use crate::link::{Fault, Link, Served};
+use crate::process::Process;
 use crate::warm::Turns;
 use crate::{Error, ErrorKind, File, Result};
 
@@ -72,7 +73,23 @@ fn attach(link: &mut Link, device: &dyn Device) -> std::result::Result<u64, Faul
 /// valid if the file changes or the agent restarts.
 pub struct SharedMapping {
     memory: Memory,
-    _lease: Option<Channel>,
+    /// Last, so that it ends after the memory is unmapped.
+    _lease: Option<Lease>,
+}
+
+/// Ends with its maker's mapping, though forked children still have the socket.
+struct Lease {
+    channel: Channel,
+    maker: Process,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.maker == Process::current() {
+            let ended = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Both);
+            debug_assert!(ended.is_ok());
+        }
+    }
 }
 
 impl SharedMapping {
@@ -103,10 +120,11 @@ impl File {
         let Some(served) = self.0.served() else { return self.private_copy(device) };
         let (size, lease) = lease(served, device).map_err(|fault| self.tier_error("map", fault))?;
         let broken = |cause| Error::about(ErrorKind::Agent, "map", self.path(), cause);
-        let mut lease =
+        let channel =
             Channel::new(lease, LEASE_PATIENCE).map_err(|cause| broken(Fault::Broken(cause)))?;
+        let mut lease = Lease { channel, maker: Process::current() };
         let (_, allocation) =
-            lease.receive::<Reply>().map_err(|cause| broken(Fault::Broken(cause)))?;
+            lease.channel.receive::<Reply>().map_err(|cause| broken(Fault::Broken(cause)))?;
         let allocation = allocation.ok_or_else(|| broken(Fault::unexpected()))?;
         let memory = device.import(allocation.as_fd(), size as usize, Access::Read)?;
         Ok(SharedMapping { memory, _lease: Some(lease) })

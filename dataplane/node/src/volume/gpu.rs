@@ -41,7 +41,23 @@ impl Volume {
     /// The shelf's copy of the file as it is now, which may still need [`Self::fill_gpu_copy`].
     pub fn admit_to_gpu(&self, ino: Ino, shelf: &Shelf) -> Result<Arc<FileCopy>> {
         self.flush(ino)?;
-        Ok(shelf.admit(self.settled_version(ino)?, Claim::Any)?)
+        self.admit(shelf, self.settled_version(ino)?, Claim::Any)
+    }
+
+    /// No freed block tells of a file that is all holes, and such news can be lost. So before a
+    /// pin keeps another file out, its own is looked up.
+    fn admit(&self, shelf: &Shelf, file: FileVersion, claim: Claim) -> Result<Arc<FileCopy>> {
+        match shelf.admit(file, claim) {
+            Err(gpu::Error::Full { .. }) => {}
+            outcome => return Ok(outcome?),
+        }
+        for pinned in shelf.pinned() {
+            let attr = self.attr_anywhere((pinned.volume, pinned.ino))?;
+            if attr.is_none_or(|it| it.nlink == 0 || it.data_version != pinned.data_version) {
+                shelf.make_obsolete(|copy| copy.file() == pinned);
+            }
+        }
+        Ok(shelf.admit(file, claim)?)
     }
 
     pub fn fill_gpu_copy(&self, copy: &FileCopy, until: Instant) -> Result<()> {
@@ -68,7 +84,7 @@ impl Volume {
     fn fill_by_use(&self, shelf: &Shelf, file: FileVersion, claim: Claim) -> Result<()> {
         self.open(file.ino, false)?;
         let fill = || {
-            let copy = shelf.admit(file, claim)?;
+            let copy = self.admit(shelf, file, claim)?;
             while !copy.is_complete() {
                 self.fill_gpu_copy(&copy, Instant::now() + BACKGROUND_TURN)?;
             }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tierline_proto::{Attr, Ino, NodeName};
+use tierline_proto::limits::BLOCK_BYTES;
+use tierline_proto::{Attr, Ino, Medium, NodeName};
 
 use super::Volume;
 use crate::Result;
@@ -37,6 +38,31 @@ impl Volume {
             Ok(true)
         })?;
         Ok(bytes == attr.size && self.committed_attr(attr.ino)?.data_version == attr.data_version)
+    }
+
+    /// The block-sized parts of the file that have data in `range`, from the first up to as many
+    /// as the fastest medium holds: more would only push those out.
+    pub fn plan_prefetch(&self, ino: Ino, range: Range<u64>) -> Result<Vec<Range<u64>>> {
+        const BLOCK: u64 = BLOCK_BYTES as u64;
+        let (spec, tiers) = (self.quota().spec(), self.blocks().store.report());
+        let capacity_of = |medium| -> u64 {
+            let own = tiers.iter().filter(|tier| tier.medium == medium && spec.allows(&tier.name));
+            own.map(|tier| tier.capacity).sum()
+        };
+        let capacities = [Medium::Dram, Medium::Nvme].map(capacity_of);
+        let most = capacities.into_iter().find(|bytes| *bytes > 0).unwrap_or(0) / BLOCK;
+        let (size, mut parts) = (self.committed_attr(ino)?.size, Vec::new());
+        self.walk(ino, range.start..range.end.min(size), |extent, _| {
+            let indices = extent.offset / BLOCK..extent.end().div_ceil(BLOCK);
+            for part in indices.map(|index| index * BLOCK..(index + 1) * BLOCK) {
+                if parts.last() != Some(&part) {
+                    parts.push(part);
+                }
+            }
+            Ok(parts.len() as u64 <= most)
+        })?;
+        parts.truncate(most as usize);
+        Ok(parts)
     }
 
     /// Loads the blocks of `range` into this node's fastest tier that has room.

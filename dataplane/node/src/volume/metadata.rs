@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tierline_proto::{
-    Attr, BlockId, BlockInfo, Change, Changed, Extent, Ino, Inode, Layout, Name, Query, Reply,
-    Request, RequestId,
+    Attr, BlockId, BlockInfo, Change, Changed, Extent, Ino, Inode, Layout, MetaError, Name, Query,
+    Reply, Request, RequestId,
 };
 
 use super::Volume;
@@ -119,6 +119,21 @@ impl Volume {
         }
         let (stamp, reply) = self.query(&Query::Attr(ino))?;
         self.learn_inode(stamp, answer!(reply, Inode)?)
+    }
+
+    /// Of a file on any volume. `None` once it has been freed.
+    pub(super) fn attr_anywhere(&self, key @ (volume, ino): Key) -> Result<Option<Attr>> {
+        if let Some(attr) = self.session().cache().attr(key, Instant::now()) {
+            return Ok(Some(attr));
+        }
+        let stamp = self.session().cache().stamp();
+        let request = |ticket| Request::Query { ticket, volume, query: Query::Attr(ino) };
+        let attr = match self.session().call(request) {
+            Err(Error::Meta(MetaError::Stale | MetaError::NoVolume)) => return Ok(None),
+            reply => answer!(reply?, Inode)?.attr,
+        };
+        self.session().cache().learn(stamp, key, [Fact::Attr(attr)]);
+        Ok(Some(attr))
     }
 
     pub(super) fn resolve(&self, parent: Ino, name: &Name) -> Result<Option<Ino>> {

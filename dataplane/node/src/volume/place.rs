@@ -44,9 +44,9 @@ impl Volume {
         Ok(!self.remote_extents(ino, range)?.1.is_empty())
     }
 
-    /// Fetches by RDMA what other nodes hold of `range`, whose first byte belongs `at` bytes into
+    /// Fetches by RDMA what other nodes hold of `range`, whose first byte belongs at the start of
     /// `window`. On return nothing is on its way there any more.
-    pub fn place(&self, ino: Ino, range: Range<u64>, window: &Window, at: u64) -> Result<Placed> {
+    pub fn place(&self, ino: Ino, range: Range<u64>, window: &Window) -> Result<Placed> {
         let (range, mut waiting) = self.remote_extents(ino, range)?;
         waiting.reverse();
         let helpers = waiting.len().min(FETCHES_IN_FLIGHT).saturating_sub(1);
@@ -54,7 +54,7 @@ impl Volume {
         let next = || progress.lock().waiting.pop();
         let work = || {
             while let Some((extent, block)) = next() {
-                let at = at.saturating_add(extent.offset - range.start);
+                let at = extent.offset - range.start;
                 let outcome = self.blocks().place(&block, extent.block_range(), window, at);
                 let mut progress = progress.lock();
                 match outcome {

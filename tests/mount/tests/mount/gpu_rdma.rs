@@ -258,6 +258,13 @@ fn a_nic_that_takes_no_dma_buf_leaves_the_staged_path_over_rdma() {
         let status = tierline().arg("status").arg(path).output().unwrap().stdout;
         let status = String::from_utf8(status).unwrap();
         assert!(status.contains("node2: GPUDirect is off: rxe0 cannot register"), "{status}");
+
+        // A host read is not placed, so it is widened to whole pieces and checked on arrival.
+        let mut bytes = vec![0; MIB as usize];
+        let transfer = File::open(path).unwrap().read_at(5, &mut bytes).unwrap();
+        assert_eq!(transfer.route, Route::Shared);
+        assert_same(&bytes, &noise(SEED, 5..MIB + 5));
+        assert!(cluster.report(1).network.rdma.received_bytes > LEN - 5 + MIB);
     });
 }
 

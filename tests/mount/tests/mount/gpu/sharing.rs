@@ -109,3 +109,27 @@ fn sharing_needs_a_gpu_tier_except_off_a_volume() {
         assert_same(&download(private.as_ptr(), private.len()), &noise(0, 0..LEN));
     });
 }
+
+#[test]
+fn a_forked_worker_does_not_keep_a_copy_that_its_parent_let_go() {
+    on_gpu_nodes(SHARING, &[], |_, a, _| {
+        let files = write_files::<3>(a);
+        let map = |index: usize| File::open(&files[index]).unwrap().map_shared(0);
+        let (first, _second) = (map(0).unwrap(), map(1).unwrap());
+        // SAFETY: the child makes only calls that are safe after a fork.
+        let worker = unsafe { libc::fork() };
+        if worker == 0 {
+            // SAFETY: as above.
+            unsafe { libc::_exit(libc::sleep(120) as i32) };
+        }
+        assert!(worker > 0);
+        drop(first);
+        let third = map(2);
+        // SAFETY: the child is ours, and has not been waited for.
+        unsafe {
+            libc::kill(worker, libc::SIGKILL);
+            libc::waitpid(worker, std::ptr::null_mut(), 0);
+        }
+        third.unwrap();
+    });
+}

@@ -131,3 +131,20 @@ fn s26_a_pod_that_numbers_its_gpus_otherwise_gets_the_right_copy_or_the_reason()
         assert_eq!((report.tier_bytes, report.staged.received_bytes), (2 * LEN, LEN));
     });
 }
+
+#[test]
+fn a_pin_ends_with_its_file_or_version_though_no_block_was_freed() {
+    on_gpu_nodes(SMALL_TIER, &[], |_, a, b| {
+        let files = write_files::<2>(a);
+        for name in ["deleted", "resized"] {
+            open_rw(a.join(name)).set_len(LEN).unwrap();
+            warm(&a.join(name), "--tier gpu --pin");
+        }
+        assert!(refusal(&mut warming(&files[0], "--tier gpu")).contains("pinned or in use"));
+        fs::remove_file(b.join("deleted")).unwrap();
+        warm(&files[0], "--tier gpu --pin");
+        open_rw(b.join("resized")).set_len(1).unwrap();
+        warm(&files[1], "--tier gpu");
+        assert!(is_in_tier(&files[0], 0) && is_in_tier(&files[1], 1));
+    });
+}

@@ -150,3 +150,26 @@ fn another_user_gets_exactly_the_files_that_it_could_open() {
         });
     });
 }
+
+#[test]
+fn a_group_that_was_given_up_no_longer_opens_files() {
+    use rustix::thread::*;
+    const TEAM: u32 = 4242;
+    on_one_node(|_, a| {
+        let paths = write_samples(a, 0, 1, KIB);
+        chown(&paths[0], Some(0), Some(TEAM)).unwrap();
+        chmod(&paths[0], 0o640);
+        let read_with = |groups: &[Gid]| {
+            let demoted = || {
+                let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+                set_thread_groups(groups).unwrap();
+                set_thread_res_gid(gid, gid, gid).unwrap();
+                set_thread_res_uid(uid, uid, uid).unwrap();
+                read_batch(&paths).map(|batch| batch.route(0)).map_err(|error| error.kind())
+            };
+            std::thread::scope(|scope| scope.spawn(demoted).join().unwrap())
+        };
+        assert_eq!(read_with(&[Gid::from_raw(TEAM)]), Ok(Route::Shared));
+        assert_eq!(read_with(&[]), Err(ErrorKind::Io(libc::EACCES)));
+    });
+}

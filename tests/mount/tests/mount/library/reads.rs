@@ -168,3 +168,43 @@ fn off_a_volume_every_call_is_ordinary() {
     assert_same(tierline_client::read_batch(&[&path]).unwrap().get(0), mapping.as_slice());
     assert_eq!(file.read_at(u64::MAX, &mut [0]).unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
+
+#[test]
+fn a_prefetch_skips_holes_and_stops_at_the_size_of_dram() {
+    Cluster::run(2, "--dram 32MiB --nvme 1GiB --replicas 1", |cluster| {
+        let (a, b) = (&cluster.mounts[0], &cluster.mounts[1]);
+        let fetched = || cluster.report(1).reads.remote_bytes;
+        let sparse = open_rw(a.join("sparse"));
+        sparse.write_all_at(&noise(1, 0..MIB), 15 << 40).unwrap();
+        close(sparse);
+        File::open(b.join("sparse")).unwrap().prefetch(0..u64::MAX).unwrap();
+        eventually("the data past the hole is fetched", || fetched() >= MIB);
+
+        write_noise(a.join("large"), 2, 64 * MIB);
+        let large = File::open(b.join("large")).unwrap();
+        large.prefetch(0..u64::MAX).unwrap();
+        eventually("as much as fits is fetched", || fetched() >= 33 * MIB);
+        // Time for a prefetch that knew no bound to go on.
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        assert_eq!(fetched(), 33 * MIB);
+    });
+}
+
+#[test]
+fn a_read_into_read_only_memory_is_an_error_at_any_size() {
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+    on_one_node(|_, a| {
+        write_noise(a.join("f"), 1, LEN);
+        let (file, anywhere) = (File::open(a.join("f")).unwrap(), std::ptr::null_mut());
+        // SAFETY: the kernel chooses the address.
+        let memory =
+            unsafe { mmap_anonymous(anywhere, LEN as usize, ProtFlags::READ, MapFlags::PRIVATE) };
+        let target = memory.unwrap().cast::<u8>().wrapping_add(3);
+        for len in [100, MIB, LEN - 3] {
+            // SAFETY: the memory is mapped, and nothing else uses it.
+            let error = unsafe { file.read_raw(0, target, len as usize) }.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
+        }
+        assert_shared(&file, 1);
+    });
+}
