@@ -3,8 +3,10 @@
 //! Only the plainest case is served: directories that the client's user may search, leading to a
 //! regular file that it may read. The client opens anything else itself, and so learns what is wrong.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use tierline_node::Volume;
 use tierline_pod_proto::limits::{BATCH_ALIGNMENT, MAX_BATCHED_FILE_BYTES};
 use tierline_pod_proto::{Fetched, SharedMemory};
@@ -21,10 +23,12 @@ pub struct Batch<'a> {
     pub directory: Attr,
     pub memory: &'a SharedMemory,
     pub used: AtomicUsize,
+    /// Those found so far, by path. Like `directory`, each is looked at once for the whole batch.
+    pub folders: Mutex<HashMap<&'a [u8], Attr>>,
 }
 
-impl Batch<'_> {
-    pub fn fetch(&self, path: &[u8]) -> Fetched {
+impl<'a> Batch<'a> {
+    pub fn fetch(&self, path: &'a [u8]) -> Fetched {
         // An open of a file that looks empty also asks its writers to commit.
         let Some(file) = self.resolve(path).filter(|file| file.size > 0) else {
             return Fetched::Unusual;
@@ -45,19 +49,34 @@ impl Batch<'_> {
         }
     }
 
-    fn resolve(&self, path: &[u8]) -> Option<Attr> {
+    fn resolve(&self, path: &'a [u8]) -> Option<Attr> {
         if path.len() >= MAX_PATH_BYTES {
             return None;
         }
-        let mut at = self.directory;
-        for component in path.split(|byte| *byte == b'/') {
-            if at.kind != FileKind::Directory || !self.client.may(Right::Search, &at) {
-                return None;
-            }
-            // A `Name` is never empty, `.` or `..`.
-            at = self.volume.lookup(at.ino, &Name::new(component).ok()?).ok()?.attr;
+        let (folder, name) = match path.iter().rposition(|byte| *byte == b'/') {
+            Some(slash) => (self.folder(&path[..slash])?, &path[slash + 1..]),
+            None => (self.directory, path),
+        };
+        self.child(&folder, name)
+            .filter(|file| file.kind == FileKind::File && self.client.may(Right::Read, file))
+    }
+
+    fn folder(&self, path: &'a [u8]) -> Option<Attr> {
+        if let Some(known) = self.folders.lock().get(path) {
+            return Some(*known);
         }
-        (at.kind == FileKind::File && self.client.may(Right::Read, &at)).then_some(at)
+        let mut names = path.split(|byte| *byte == b'/');
+        let folder = names.try_fold(self.directory, |at, name| self.child(&at, name))?;
+        self.folders.lock().insert(path, folder);
+        Some(folder)
+    }
+
+    fn child(&self, folder: &Attr, name: &[u8]) -> Option<Attr> {
+        if folder.kind != FileKind::Directory || !self.client.may(Right::Search, folder) {
+            return None;
+        }
+        // A `Name` is never empty, `.` or `..`.
+        Some(self.volume.lookup(folder.ino, &Name::new(name).ok()?).ok()?.attr)
     }
 
     fn allot(&self, len: usize) -> Option<usize> {
