@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tierline_pod_proto::limits::{BATCH_ALIGNMENT, LIST_BYTES, MAX_SHARED_BYTES, NAMES_PER_BATCH};
-use tierline_pod_proto::{Fetched, Reply, Request, SharedMemory};
+use tierline_pod_proto::{Fetched, Ioctl, Reply, Request, SharedMemory, Ticket};
 
 use crate::link::{self, Fault, Link, Served};
 use crate::{Error, File, Mapping, Result, Route, mount_table};
@@ -112,9 +112,13 @@ fn ask_agents(wishes: &mut [&mut Wish<'_>]) {
     });
     let path = OsStr::from_bytes(if common.is_empty() { b"." } else { common });
     if let Ok(directory) = fs::File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path)
-        && let Some(answer) = link::identify(&directory)
+        && let Some(answer) = link::identify(&directory, Ioctl::Ticket)
     {
-        return ask_agent(Served { file: &directory, mount: answer.mount }, common.len(), wishes);
+        let served = Served { file: &directory, mount: answer.mount };
+        return ask_agent(
+            Directory { served, prefix: common.len(), ticket: Some(answer.ticket) },
+            wishes,
+        );
     }
     let subdirectory = |path| next_directory(path, common.len());
     wishes.sort_by_key(|wish| subdirectory(wish.path));
@@ -134,9 +138,18 @@ fn next_directory(path: &[u8], from: usize) -> Option<&[u8]> {
     rest.iter().position(|byte| *byte == b'/').map(|slash| &rest[..slash])
 }
 
-/// Each path has the directory's in its first `prefix` bytes.
-fn ask_agent(directory: Served<'_>, prefix: usize, wishes: &mut [&mut Wish<'_>]) {
-    let Ok(mounts) = mount_table::mounts_below(directory.file) else { return };
+struct Directory<'a> {
+    served: Served<'a>,
+    /// How many of each path's first bytes lead to it.
+    prefix: usize,
+    /// It came with the mount's identity, and saves the first request a round trip.
+    ticket: Option<Ticket>,
+}
+
+/// What the agent cannot be asked for stays open, and is read through the mount.
+fn ask_agent(mut directory: Directory<'_>, wishes: &mut [&mut Wish<'_>]) {
+    let Directory { served, prefix, .. } = directory;
+    let Ok(mounts) = mount_table::mounts_below(served.file) else { return };
     for wish in wishes.iter_mut() {
         let name = &wish.path[prefix..];
         let covers = |mount: &Vec<u8>| {
@@ -154,7 +167,7 @@ fn ask_agent(directory: Served<'_>, prefix: usize, wishes: &mut [&mut Wish<'_>])
         let mut open: Vec<&mut Wish<'_>> = open.map(|wish| &mut **wish).collect();
         let mut done = 0;
         while done < open.len() {
-            match directory.call(|link| ask_some(directory, link, prefix, &mut open[done..])) {
+            match served.call(|link| ask_some(&mut directory, link, &mut open[done..])) {
                 Ok(asked) => done += asked,
                 Err(_) => return,
             }
@@ -164,15 +177,14 @@ fn ask_agent(directory: Served<'_>, prefix: usize, wishes: &mut [&mut Wish<'_>])
 
 /// Asks for as many of the first wishes as one request takes, and returns how many.
 fn ask_some(
-    directory: Served<'_>,
+    directory: &mut Directory<'_>,
     link: &mut Link,
-    prefix: usize,
     wishes: &mut [&mut Wish<'_>],
 ) -> std::result::Result<usize, Fault> {
     let guess = link.mean_file_bytes.unwrap_or(FIRST_GUESS_BYTES);
     let (mut names, mut room, mut count) = (Vec::new(), 0, 0);
     for wish in wishes.iter().take(NAMES_PER_BATCH) {
-        let name = &wish.path[prefix..];
+        let name = &wish.path[directory.prefix..];
         let len = if let State::NoRoom(len) = wish.state { len } else { guess + guess / 8 };
         let len = len.next_multiple_of(BATCH_ALIGNMENT);
         if names.len() + name.len() >= LIST_BYTES || room + len > MAX_SHARED_BYTES {
@@ -183,15 +195,15 @@ fn ask_some(
         (room, count) = (room + len, count + 1);
     }
     let (into, memory) = link.memory(room)?;
-    let fetched =
-        match link.ask(&Request::ReadBatch { directory: directory.ticket()?, names, into })? {
-            Reply::Batch(fetched)
-                if fetched.len() == count && fetched.iter().all(|it| fits(it, &memory)) =>
-            {
-                fetched
-            }
-            _ => return Err(Fault::unexpected()),
-        };
+    let directory = directory.ticket.take().map_or_else(|| directory.served.ticket(), Ok)?;
+    let fetched = match link.ask(&Request::ReadBatch { directory, names, into })? {
+        Reply::Batch(fetched)
+            if fetched.len() == count && fetched.iter().all(|it| fits(it, &memory)) =>
+        {
+            fetched
+        }
+        _ => return Err(Fault::unexpected()),
+    };
     let mut bytes = 0;
     for (wish, fetched) in wishes.iter_mut().zip(fetched) {
         wish.state = match fetched {

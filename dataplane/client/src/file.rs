@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tierline_pod_proto::{Answer, Location, Refusal, Reply, Request};
+use tierline_pod_proto::{Answer, Ioctl, Location, Refusal, Reply, Request};
 
 use crate::link::{self, Fault, Served};
 use crate::{Error, ErrorKind, Mapping, PendingRead, Result, Route, Transfer};
@@ -60,7 +60,11 @@ impl File {
 
     fn open_with(path: &Path, options: &OpenOptions) -> Result<File> {
         let file = options.open(path).map_err(|cause| Error::io("open", path, cause))?;
-        Ok(File(Arc::new(Open { on_volume: link::identify(&file), file, path: path.to_owned() })))
+        Ok(File(Arc::new(Open {
+            on_volume: link::identify(&file, Ioctl::Identify),
+            file,
+            path: path.to_owned(),
+        })))
     }
 
     pub fn path(&self) -> &Path {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
-use rustix::process::{Gid, Uid, getegid, geteuid};
+use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use tierline_pod_proto::{
     Answer, Channel, Ioctl, Refusal, Reply, Request, SharedMemory, Slot, Ticket,
 };
@@ -83,10 +83,10 @@ impl fmt::Display for Fault {
 }
 
 /// What the mount says of an open file or directory. `None` off a volume.
-pub fn identify(file: &fs::File) -> Option<Answer> {
+pub fn identify(file: &fs::File, by: Ioctl) -> Option<Answer> {
     let found = file.metadata().ok()?;
     let may_be_fuse = (found.is_file() || found.is_dir()) && rustix::fs::major(found.dev()) == 0;
-    may_be_fuse.then(|| Ioctl::Identify.ask(file).ok())?
+    may_be_fuse.then(|| by.ask(file).ok())?
 }
 
 /// An open file or directory on a volume: the way to its agent.
@@ -106,13 +106,13 @@ impl Served<'_> {
 
     /// Runs `work` with a channel, and again if the agent has restarted meanwhile.
     pub fn call<T>(self, mut work: impl FnMut(&mut Link) -> Result<T, Fault>) -> Result<T, Fault> {
-        let owner = (self.mount, geteuid(), getegid());
+        let owner = (self.mount, geteuid(), getegid(), getgroups().map_err(Fault::declined)?);
         let mut tries = 0;
         loop {
             tries += 1;
             // A channel that was idle beside a broken one is likely broken too.
-            let idle = if tries == 1 { take_idle(owner) } else { None };
-            let mut link = idle.map_or_else(|| self.connect(owner), Ok)?;
+            let idle = if tries == 1 { take_idle(&owner) } else { None };
+            let mut link = idle.map_or_else(|| self.connect(owner.clone()), Ok)?;
             let outcome = work(&mut link);
             let again = match &outcome {
                 Err(Fault::Broken(cause)) => cause.kind() != io::ErrorKind::TimedOut,
@@ -155,12 +155,12 @@ impl Served<'_> {
     }
 }
 
-/// The agent knows a channel by the user who opened it.
-type Owner = (u64, Uid, Gid);
+/// The agent knows a channel by the user who opened it, and by that user's groups then.
+type Owner = (u64, Uid, Gid, Vec<Gid>);
 
-fn take_idle(owner: Owner) -> Option<Link> {
+fn take_idle(owner: &Owner) -> Option<Link> {
     let idle = &mut POOL.lock().idle;
-    idle.iter().rposition(|link| link.owner == owner).map(|index| idle.remove(index))
+    idle.iter().rposition(|link| link.owner == *owner).map(|index| idle.remove(index))
 }
 
 fn keep(link: Link) {

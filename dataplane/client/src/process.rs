@@ -50,9 +50,8 @@ impl<T: Default + Send> PerProcess<T> {
         loop {
             let current = self.0.load(SeqCst);
             // SAFETY: what is stored here is never freed.
-            if let Some((_, value)) =
-                unsafe { current.as_ref() }.filter(|(owner, _)| *owner == process)
-            {
+            let stored = unsafe { current.as_ref() };
+            if let Some((_, value)) = stored.filter(|(owner, _)| *owner == process) {
                 return value.lock().unwrap_or_else(PoisonError::into_inner);
             }
             let fresh = Box::into_raw(Box::new((process, Mutex::default())));
