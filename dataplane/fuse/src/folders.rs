@@ -4,12 +4,12 @@
 //! moves it, unless a rename between directories is under way, its own caller's included: then the
 //! call fails with ESTALE. So the old name is dropped before such a lookup is answered.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use hashlink::LruCache;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use tierline_proto::{Attr, FileKind, Ino, Place};
 
 use crate::mount::Mount;
@@ -17,30 +17,52 @@ use crate::mount::Mount;
 /// About 6 MiB. Those that were looked up least lately are left to the kernel.
 const MAX_FOLDERS: usize = 50_000;
 /// The caller may itself hold the old parent's lock. It lets go before the kernel's second try.
-const DROP_WAIT: Duration = Duration::from_millis(200);
+const DROP_WAIT: Duration = Duration::from_millis(100);
+/// The second try walks its paths first, and must not take that lock again before the drop has it.
+const SECOND_TRY_WAIT: Duration = Duration::from_secs(1);
 
 /// Where the kernel has each directory.
-pub struct Folders(Mutex<LruCache<Ino, Place>>);
+pub struct Folders {
+    places: Mutex<LruCache<Ino, Place>>,
+    drops: Arc<Drops>,
+}
+
+#[derive(Default)]
+struct Drops {
+    running: Mutex<usize>,
+    ended: Condvar,
+}
+
+impl Drops {
+    fn await_all(&self, limit: Duration) {
+        self.ended.wait_while_for(&mut self.running.lock(), |running| *running > 0, limit);
+    }
+
+    fn end_one(&self) {
+        *self.running.lock() -= 1;
+        self.ended.notify_all();
+    }
+}
 
 impl Default for Folders {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(MAX_FOLDERS)))
+        Self { places: Mutex::new(LruCache::new(MAX_FOLDERS)), drops: Arc::default() }
     }
 }
 
 impl Folders {
     pub fn put(&self, attr: &Attr, at: &Place) {
         if attr.kind == FileKind::Directory {
-            self.0.lock().insert(attr.ino, at.clone());
+            self.places.lock().insert(attr.ino, at.clone());
         }
     }
 
     pub fn forget(&self, ino: Ino) {
-        self.0.lock().remove(&ino);
+        self.places.lock().remove(&ino);
     }
 
     fn place(&self, ino: Ino) -> Option<Place> {
-        self.0.lock().get(&ino).cloned()
+        self.places.lock().get(&ino).cloned()
     }
 }
 
@@ -50,15 +72,16 @@ impl Mount {
         if attr.kind != FileKind::Directory {
             return;
         }
-        match self.folders.place(attr.ino) {
-            Some(old) if old == *at => {}
-            Some(old) if old.parent != at.parent && !self.has_successor(&old) => {
-                if self.drop_name_in_time(old) {
-                    self.folders.put(attr, at);
-                }
-            }
-            _ => self.folders.put(attr, at),
+        self.folders.drops.await_all(SECOND_TRY_WAIT);
+        let old = self.folders.place(attr.ino);
+        if old.as_ref() == Some(at) {
+            return;
         }
+        if let Some(old) = old.filter(|old| old.parent != at.parent && !self.has_successor(old)) {
+            self.start_drop(old);
+            self.folders.drops.await_all(DROP_WAIT);
+        }
+        self.folders.put(attr, at);
     }
 
     /// Whether the kernel has since put another directory at this name.
@@ -67,18 +90,18 @@ impl Mount {
         found.is_ok_and(|found| self.folders.place(found.attr.ino).as_ref() == Some(at))
     }
 
-    fn drop_name_in_time(&self, name: Place) -> bool {
-        let (device, (done, awaited)) = (Arc::clone(&self.device), mpsc::channel());
+    fn start_drop(&self, name: Place) {
+        let (device, drops) = (Arc::clone(&self.device), Arc::clone(&self.folders.drops));
+        *drops.running.lock() += 1;
         let started = thread::Builder::new().name("fuse-move".into()).spawn(move || {
             if let Err(error) = device.drop_name(&name) {
-                tracing::debug!(%error, "a moved directory keeps its old name for now");
-            } else if done.send(()).is_err() {
-                tracing::debug!("a moved directory lost its old name after the lookup");
+                tracing::debug!(%error, "a moved directory keeps its old name");
             }
+            drops.end_one();
         });
-        started
-            .inspect_err(|error| tracing::warn!(%error, "cannot drop a directory's old name"))
-            .is_ok()
-            && awaited.recv_timeout(DROP_WAIT).is_ok()
+        if let Err(error) = started {
+            tracing::warn!(%error, "cannot drop a moved directory's old name");
+            self.folders.drops.end_one();
+        }
     }
 }
