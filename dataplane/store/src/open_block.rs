@@ -219,6 +219,7 @@ impl OpenBlock {
         };
         let Self { site, placement, tiers, .. } = &self;
         let block = self.id();
+        site.with_file(|file| site.tier.shed_padding(file, &span))?;
         let _claim = tiers.claims.wait_for(&[block]);
         let (state, home) = match site.tier.config.kind {
             Kind::Spool => (State::Spooled, None),

@@ -129,10 +129,17 @@ impl Tiers {
         room.tier.insert(record, pieces)
     }
 
-    pub fn put_replica(&self, mut record: BlockRecord, pieces: &Pieces) -> Result<()> {
+    /// A replica takes the place of a spooled copy.
+    pub fn put_replica(&self, record: BlockRecord, pieces: &Pieces) -> Result<()> {
+        let block = [record.block];
+        self.throttle(&record.placement);
+        let _claim = self.claims.wait_for(&block);
+        self.add_replica(record, pieces)?;
+        self.all.iter().try_for_each(|tier| tier.remove(&block, |state| state == State::Spooled))
+    }
+
+    fn add_replica(&self, mut record: BlockRecord, pieces: &Pieces) -> Result<()> {
         let (block, placement) = (record.block, record.placement.clone());
-        self.throttle(&placement);
-        let _claim = self.claims.wait_for(&[block]);
         self.mend(&record, pieces)?;
         if self.copies(block).any(|(_, it)| matches!(it.state, State::Dirty | State::Replica)) {
             return Ok(());

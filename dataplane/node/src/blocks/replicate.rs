@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tierline_proto::{BlockId, BlockInfo, Member, NodeId, PeerCommand, PeerError, VolumeSpec};
-use tierline_store::{Kept, Policy};
+use tierline_store::{Kept, Policy, Role, StoreError};
 use tierline_transport::TransferError;
 
 use super::Blocks;
@@ -50,6 +50,9 @@ impl Blocks {
         while holders.len() < spec.replicas.into() {
             let silence = self.offer(block, spec, hopeful, holders);
             hopeful |= silence.fresh;
+            if holders.len() < spec.replicas.into() && !holders.contains(&self.node()) {
+                holders.extend(self.keep_spooled(block, spec)?.then(|| self.node()));
+            }
             let enough = holders.len() >= spec.min_replicas.into();
             let (limit, failure) = match silence.last_reason {
                 Some(_) if enough && hopeful => (patience::FOR_SPARE_COPY, None),
@@ -66,6 +69,16 @@ impl Blocks {
             }
         }
         Ok(BlockInfo { id: block.id, span: block.span.clone(), holders: holders.clone() })
+    }
+
+    /// Makes a replica of a block that found no room here, if there is room by now.
+    fn keep_spooled(&self, block: &Sealed, spec: &VolumeSpec) -> Result<bool> {
+        let (pieces, policy) =
+            (self.store.read(block.id, block.span.clone()), self.members.policy(spec));
+        match pieces.and_then(|pieces| self.store.put(block.id, &pieces, Role::Replica, &policy)) {
+            Err(StoreError::NoRoom | StoreError::Busy) => Ok(false),
+            kept => Ok(kept.map(|()| true)?),
+        }
     }
 
     /// Deletes this node's copy of a block that it has sent, unless that is a replica.

@@ -5,7 +5,7 @@ use std::{io::ErrorKind, ops::Range, sync::Arc};
 use tierline_memory::Pieces;
 use tierline_proto::{BlockId, limits::BLOCK_BYTES};
 
-use super::{BlockFile, BlockRecord, Entry, Pin, Segment, State, Tier, index::Record};
+use super::{BlockFile, BlockRecord, Entry, Pin, Segment, State, Tier, index::Record, whole_pages};
 use crate::{
     error::{IoContext, Result, StoreError},
     placement::Placement,
@@ -70,7 +70,23 @@ impl Tier {
             self.set_end(&pin, &file, pieces.range.end)?;
         }
         self.write_pieces(record.block, &file, pieces)?;
+        self.shed_padding(&file, &pieces.range)?;
         self.commit(&pin, State::Garbage, record)
+    }
+
+    /// A small write inside a long file takes a whole huge page. This gives back the rest of it.
+    pub fn shed_padding(&self, file: &BlockFile, span: &Range<u32>) -> Result<()> {
+        if self.is_disk() || span.len() == BLOCK_BYTES as usize {
+            return Ok(());
+        }
+        let (len, pages) = (self.stored(file.file.metadata())?.len(), whole_pages(span));
+        if len >= HUGE_PAGE_BYTES as u64 {
+            self.stored(file.punch(0..pages.start))?;
+        }
+        if len > file.offset(pages.end) {
+            self.stored(file.punch(pages.end..BLOCK_BYTES))?;
+        }
+        Ok(())
     }
 
     /// Writes a sealed copy on a disk again, with the bytes that it should hold already.

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use tierline_proto::Medium;
@@ -88,6 +89,25 @@ fn s19_a_full_disk_refuses_writes_until_files_are_deleted() {
         fill_and_recover(&cluster.mounts[0], 400 * MIB, || {
             assert!(nvme_problem(cluster).is_some_and(|why| why.contains("full")));
         });
+    });
+}
+
+#[test]
+fn s19_a_writer_goes_on_in_the_same_file_once_others_are_deleted() {
+    Cluster::run(1, "--dram 32MiB --nvme 64MiB", |cluster| {
+        let (a, mut written) = (&cluster.mounts[0], 0);
+        write_noise(a.join("ballast"), 1, 40 * MIB);
+        let file = open_rw(a.join("file"));
+        let write = |start| file.write_all_at(&noise(2, start..start + MIB), start);
+        while write(written).is_ok() {
+            written += MIB;
+        }
+        assert!(written < 48 * MIB, "{written} bytes were taken");
+        fs::remove_file(a.join("ballast")).unwrap();
+        eventually("there is room again", || write(written).is_ok());
+        (written..48 * MIB).step_by(MIB as usize).for_each(|start| write(start).unwrap());
+        file.sync_all().unwrap();
+        assert_noise(a.join("file"), 2, 48 * MIB);
     });
 }
 

@@ -93,6 +93,17 @@ fn holes_take_no_room_and_can_be_found() {
 }
 
 #[test]
+fn scattered_pages_do_not_each_take_a_huge_page() {
+    on_two_nodes(|cluster, a, _| {
+        let file = open_rw(a.join("scattered"));
+        (0..20).rev().for_each(|n| file.write_all_at(&[1; 4096], n * 4 * MIB + MIB).unwrap());
+        close(file);
+        let stored = [0, 1].map(|node| cluster.stored(node, Medium::Dram));
+        assert!(stored.iter().all(|bytes| *bytes < 2 * MIB), "{stored:?}");
+    });
+}
+
+#[test]
 fn the_last_byte_of_the_largest_file_is_kept_and_the_next_is_refused() {
     on_two_nodes(|_, a, b| {
         let file = open_rw(a.join("huge"));

@@ -119,13 +119,9 @@ fn an_unprivileged_pod_with_a_read_only_subpath_and_its_own_network_reaches_the_
         fs::create_dir(&pod).unwrap();
         fs::write(&single, "").unwrap();
         assert_succeeds(fork(|| {
+            let namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC;
             // SAFETY: no descriptor table is unshared.
-            assert_eq!(
-                unsafe {
-                    libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET | libc::CLONE_NEWIPC)
-                },
-                0
-            );
+            assert_eq!(unsafe { libc::unshare(namespaces) }, 0);
             mount_bind(a.join("sub"), &pod).unwrap();
             mount_bind(a.join("sub/f"), &single).unwrap();
             mount_remount(&pod, MountFlags::BIND | MountFlags::RDONLY, "").unwrap();
