@@ -16,12 +16,21 @@ from manifests import HOSTNAME, claim, pod, storage_class, tier
         ({"medium": "DRAM", "capacity": "lots"}, "spec.capacity is not a quantity; write it like"),
         ({"medium": "NVMe", "capacity": "1Gi"}, "needs spec.path; name a folder"),
         ({"medium": "NVMe", "capacity": "1Gi", "path": "mnt"}, "spec.path must be absolute"),
+        ({"medium": "DRAM", "capacity": "1Gi", "devices": [0]}, "only a GPU tier has spec.devices"),
     ],
-    ids=["medium", "zero-text", "zero-number", "unparsable", "no-path", "relative-path"],
+    ids=["medium", "zero-text", "zero-number", "unparsable", "no-path", "relative-path", "devices"],
 )
 def test_a_malformed_tier_is_refused_on_the_terminal(spec: dict[str, object], refusal: str) -> None:
     with pytest.raises(Failed, match=refusal):
         SYSTEM.apply(tier("malformed", **spec))
+
+
+def test_a_gpu_tier_on_a_node_without_a_driver_says_so(nodes: list[str]) -> None:
+    spec = {"medium": "GPU", "capacity": "1Gi", "devices": [0, "255"]}
+    SYSTEM.apply(tier("gpu", nodeSelector={HOSTNAME: nodes[0]}, **spec))
+    SYSTEM.describes("storagetier/gpu", "Unusable", "no NVIDIA driver")
+    SYSTEM.kubectl("delete", "storagetier/gpu")
+    installation.await_settled()
 
 
 def test_a_tier_on_an_unusable_path_says_so_while_its_node_keeps_serving(

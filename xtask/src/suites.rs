@@ -63,7 +63,7 @@ pub const SUITES: &[Suite] = &[
         name: "mount",
         lab: false,
         needs: &[ROOT, "/dev/fuse"],
-        install: &[INSTALL_FUSE],
+        install: &[INSTALL_FUSE, "tests/lab/install apt pkg-config"],
         work: Work::Packages(&["tierline-keeper", "tierline-csi", "tierline-mount-tests"]),
         minutes: 12,
         clean_up: None,
