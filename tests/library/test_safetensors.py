@@ -298,3 +298,23 @@ def test_a_save_keeps_the_files_permissions(ends: tuple[Path, Path], mode: int) 
     tierline.save_safetensors({"one": torch.ones(3)}, ends[0])
     assert ends[1].stat().st_mode & 0o777 == mode
     assert tierline.load_safetensors(ends[1])["one"].numpy().tolist() == [1, 1, 1]
+
+
+def test_lazily_negated_or_conjugated_tensors_are_saved_by_their_values(tmp_path: Path) -> None:
+    conjugated = torch.tensor([1 + 2j]).conj()
+    assert conjugated.imag.is_neg()
+    tierline.save_safetensors({"z": conjugated, "y": conjugated.imag}, tmp_path / "file")
+    loaded = safetensors.torch.load_file(tmp_path / "file")
+    assert (loaded["z"].tolist(), loaded["y"].tolist()) == ([1 - 2j], [-2])
+    with pytest.raises(tierline.UnsupportedError, match="resolve_neg"):
+        tierline.read_into(tmp_path / "file", conjugated.imag)
+
+
+def test_numpy_takes_a_tensor_or_says_what_does() -> None:
+    tensor = tierline.empty((2, 3), numpy.float32)
+    array = numpy.asarray(tensor)
+    assert (array.dtype, array.shape, array.ctypes.data) == ("float32", (2, 3), tensor.data_ptr())
+    assert numpy.array(tensor).ctypes.data != tensor.data_ptr()
+    assert tierline.empty(1, array.dtype).dtype == "float32"
+    with pytest.raises(tierline.UnsupportedError, match="NumPy has no bfloat16"):
+        tierline.empty(1, torch.bfloat16).numpy()

@@ -3,6 +3,10 @@
 Every call takes an ordinary path, and works off a volume too, by ordinary I/O.
 """
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from ._arrow import ArrowTable, open_arrow
 from ._arrow_batch import Column
 from ._background import Handle
@@ -82,3 +86,13 @@ __all__ = [
     "wait_for_change",
     "write",
 ]
+
+if TYPE_CHECKING:
+    from . import dataset as dataset
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`tierline.dataset` imports PyTorch, so it loads on first use."""
+        if name != "dataset":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(".dataset", __name__)

@@ -111,7 +111,8 @@ def _replace(path: str, pieces: Iterable[Memory]) -> None:
         try:
             _write_durably(draft, pieces, _permissions(path))
             os.replace(draft, path)
-        except BaseException:
+        except BaseException as error:
+            error.add_note(f"while saving {path}, which is as it was")
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft)
             raise

@@ -96,7 +96,13 @@ class Tensor:
         return importlib.import_module("torch").from_dlpack(capsule)
 
     def numpy(self) -> Any:
-        return importlib.import_module("numpy").from_dlpack(self)
+        numpy = importlib.import_module("numpy")
+        if not hasattr(numpy, self.dtype):
+            raise UnsupportedError(f"NumPy has no {self.dtype}; use .torch() or .jax()")
+        return numpy.from_dlpack(self)
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        return importlib.import_module("numpy").array(self.numpy(), dtype=dtype, copy=copy)
 
     def jax(self) -> Any:
         return importlib.import_module("jax.dlpack").from_dlpack(self)
@@ -106,14 +112,15 @@ class Tensor:
         return dlpack.from_dlpack(self.__dlpack__())
 
 
-def empty(shape: int | Sequence[int], dtype: str = "uint8", device: object = "cpu") -> Tensor:
-    """A new tensor to read into, with no framework needed."""
+def empty(shape: int | Sequence[int], dtype: object = "uint8", device: object = "cpu") -> Tensor:
+    """A new tensor to read into. `dtype` is a name, or a dtype of PyTorch or NumPy."""
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    if dtype not in _dtypes.BY_NAME:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in _dtypes.BY_NAME:
         raise UnsupportedError(f"dtype {dtype!r} is not one of {', '.join(_dtypes.BY_NAME)}")
-    element = _dtypes.BY_NAME[dtype]
+    element = _dtypes.BY_NAME[name]
     if min(shape, default=0) < 0 or element.bits_in(shape) % 8:
-        raise ValueError(f"{dtype}{list(shape)} is not a whole number of bytes")
+        raise ValueError(f"{name}{list(shape)} is not a whole number of bytes")
     return Tensor(Memory.allocate(element.bits_in(shape) // 8, gpu_of(device)), element, shape)
 
 
@@ -148,15 +155,24 @@ def memory_of(buffer: object) -> Memory:
         return _native.from_capsule(_capsule_of(buffer))[0]
 
 
-def tensor_of(array: object) -> Tensor:
-    """Borrows a framework's tensor."""
+def tensor_of(array: Any) -> Tensor:
+    """Borrows a framework's tensor, to read it."""
     if isinstance(array, Tensor):
         return array
+    if _is_lazy(array):
+        array = array.resolve_conj().resolve_neg()
     memory, dtype, shape = _native.from_capsule(_capsule_of(array))
     return Tensor(memory, *_dtypes.from_dlpack(dtype, shape))
 
 
+def _is_lazy(array: Any) -> bool:
+    """PyTorch can flag a tensor as negated or conjugated. Its bytes are then not its values."""
+    return hasattr(array, "is_neg") and bool(array.is_neg() or array.is_conj())
+
+
 def _capsule_of(array: Any) -> object:
+    if _is_lazy(array):
+        raise UnsupportedError("the tensor is a lazy view; use .resolve_conj().resolve_neg()")
     if getattr(array, "requires_grad", False):
         array = array.detach()
     if not hasattr(array, "__dlpack__"):
