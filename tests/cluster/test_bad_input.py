@@ -3,7 +3,7 @@
 import pytest
 
 import installation
-from cluster import SYSTEM, Failed, Namespace, eventually, holds
+from cluster import REPOSITORY, SYSTEM, Failed, Namespace, eventually, holds, run
 from manifests import HOSTNAME, claim, pod, storage_class, tier
 
 
@@ -75,3 +75,18 @@ def test_a_block_claim_says_what_to_change(namespace: Namespace) -> None:
     namespace.describes(
         "pvc/data", "Pending", "spec.volumeMode", "create the claim with Filesystem"
     )
+
+
+@pytest.mark.parametrize(
+    ("setting", "refusal"),
+    [
+        ("image.repository=registry.example:5000/tierline:1", "the tag as image.tag"),
+        ("tiers.nvme.path=null", "tiers.nvme.path is missing"),
+        ("tiers.Fast.medium=DRAM,tiers.Fast.capacity=1Gi", "cannot name a tier"),
+        ("storageClass.parameters.minReplicas=3", "minReplicas is more than replicas"),
+    ],
+    ids=["repository", "path", "name", "replicas"],
+)
+def test_helm_refuses_a_bad_value(setting: str, refusal: str) -> None:
+    with pytest.raises(Failed, match=refusal):
+        run("helm", "template", REPOSITORY / "charts/tierline", "--set", setting)

@@ -1,0 +1,21 @@
+{{/* Mistakes for which the schema has no rule, or no readable message. This renders nothing. */}}
+{{- if regexMatch "[:@][^/]*$" .Values.image.repository }}
+{{- fail "image.repository has a tag or a digest; give the name alone, and the tag as image.tag" }}
+{{- end }}
+
+{{- range $name, $tier := .Values.tiers }}
+{{- if $tier }}
+{{- if not (regexMatch "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$" $name) }}
+{{- fail (printf "tiers: %q cannot name a tier; use lower-case letters, digits and -" $name) }}
+{{- end }}
+{{- if and (eq $tier.medium "NVMe") (not $tier.path) }}
+{{- fail (printf "tiers.%s.path is missing; name a folder on the nodes' disk" $name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- with .Values.storageClass.parameters }}
+{{- if gt (int (.minReplicas | default 1)) (int (.replicas | default 2)) }}
+{{- fail "storageClass.parameters.minReplicas is more than replicas (2 by default); lower it" }}
+{{- end }}
+{{- end }}
