@@ -14,17 +14,19 @@ use crate::status;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 
-/// Bring a file, or all files under a folder, into a GPU or DRAM tier of this node
+/// Bring files, or all files under folders, into a GPU or DRAM tier of this node
 ///
-/// Every GPU of a GPU tier gets a copy. Symbolic links within a folder are not followed.
+/// Every GPU of a GPU tier gets a copy. Within a folder, a symbolic link is followed to a file, as in
+/// a Hugging Face cache, but not to a folder.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   tierline warm /data/model.safetensors --tier gpu --pin
   tierline warm /data/model.safetensors --tier gpu --unpin
   tierline warm /data/train --tier dram")]
 pub struct Args {
-    /// A file or folder on a volume
-    path: PathBuf,
+    /// Files or folders on a volume
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
     /// The tier's name, as `tierline status` shows it
     #[arg(long, value_name = "NAME")]
     tier: TierName,
@@ -37,9 +39,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (tier, before) = (args.tier.as_str(), status::read(&args.path)?);
+    let (tier, before) = (args.tier.as_str(), status::read(&args.paths[0])?);
     let mut progress = Progress { files: 0, bytes: 0, drawn: None };
-    let walked = each_file(&args.path, &mut |path| {
+    let mut warm = |path: &Path| {
         let (file, earlier) = (File::open(path)?, progress.bytes);
         match args.unpin {
             true => file.unpin(tier)?,
@@ -47,7 +49,8 @@ pub fn run(args: &Args) -> Result<()> {
         }
         progress.files += 1;
         Ok(())
-    });
+    };
+    let walked = args.paths.iter().try_for_each(|path| each_file(path, &mut warm));
     progress.erase();
     walked?;
     if args.unpin {
@@ -73,8 +76,9 @@ fn each_file(path: &Path, visit: &mut impl FnMut(&Path) -> Result<()>) -> Result
     for entry in fs::read_dir(path).with_context(failed)? {
         let entry = entry.with_context(failed)?;
         let kind = entry.file_type().with_context(failed)?;
-        if kind.is_dir() || kind.is_file() {
-            each_file(&entry.path(), visit)?;
+        let path = entry.path();
+        if kind.is_dir() || path.is_file() {
+            each_file(&path, visit)?;
         }
     }
     Ok(())

@@ -76,7 +76,8 @@ fn warm_dram(volume: &Volume, file: &Attr, from: u64, until: Instant) -> Result<
     while done < file.size {
         let range = done..file.size.min(done + u64::from(BLOCK_BYTES));
         if !volume.bring_to_dram(file.ino, range.clone()).map_err(failed)? {
-            let reason = "the DRAM tier keeps the room for what was used more lately; warm less, or raise its capacity";
+            let reason = "the DRAM tier is full of files that are in use, or that no NVMe tier holds; \
+                          close or delete some, or raise its capacity";
             return Err(refuse(libc::ENOSPC, reason));
         }
         done = range.end;

@@ -129,6 +129,17 @@ impl Tiers {
         room.tier.insert(record, pieces)
     }
 
+    pub fn put_warmed(&self, record: BlockRecord, pieces: &Pieces) -> Result<()> {
+        let block = record.block;
+        let _claim = self.claims.wait_for(&[block]);
+        if self.holding(block).is_some_and(|holding| holding.in_memory) {
+            return Ok(());
+        }
+        self.place(block, footprint(&record.span), (&[Kind::Dram], &record.placement), |tier| {
+            tier.insert(record.clone(), pieces)
+        })
+    }
+
     /// A replica takes the place of a spooled copy.
     pub fn put_replica(&self, record: BlockRecord, pieces: &Pieces) -> Result<()> {
         let block = [record.block];

@@ -43,6 +43,8 @@ pub enum Role {
     Replica,
     /// May go at any time.
     Cached,
+    /// A cached copy that a user asked for: like a new write, it evicts any other.
+    Warmed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +162,7 @@ impl Store {
         match role {
             Role::Replica => self.tiers.put_replica(record, pieces),
             Role::Cached => self.tiers.put_cached(record, pieces),
+            Role::Warmed => self.tiers.put_warmed(record, pieces),
         }
     }
 

@@ -79,6 +79,15 @@ impl Blocks {
         }
     }
 
+    /// Puts the block in DRAM at the cost of colder ones. False if none can go.
+    pub fn warm(&self, block: &BlockInfo, policy: &Policy) -> Result<bool> {
+        let loaded = self.load(block, block.span.clone())?;
+        match self.store.put(block.id, &loaded.pieces, Role::Warmed, policy) {
+            Err(StoreError::NoRoom) => Ok(false),
+            stored => Ok(stored.map(|()| true)?),
+        }
+    }
+
     fn in_memory(&self, block: BlockId) -> bool {
         self.store.holding(block).is_some_and(|holding| holding.in_memory)
     }

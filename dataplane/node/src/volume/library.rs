@@ -78,12 +78,12 @@ impl Volume {
         })
     }
 
-    /// As [`Self::prefetch`], and says whether all of those blocks are in DRAM now.
+    /// Loads the blocks of `range` into DRAM, evicting others. False if that makes no room.
     pub fn bring_to_dram(&self, ino: Ino, range: Range<u64>) -> Result<bool> {
-        self.prefetch(ino, range.clone())?;
-        let mut all = true;
+        let policy = self.blocks().members.policy(&self.quota().spec());
+        let (mut all, mut last) = (true, None);
         self.walk(ino, range, |_, block| {
-            all = self.blocks().store.holding(block.id).is_some_and(|it| it.in_memory);
+            all = last.replace(block.id) == Some(block.id) || self.blocks().warm(block, &policy)?;
             Ok(all)
         })?;
         Ok(all)

@@ -85,11 +85,29 @@ fn warm_takes_a_folder_into_dram_or_a_gpu() {
         write_files::<1>(&a.join("set/inner"));
         shell(&a.join("set"), "touch empty; mkfifo pipe; ln -s .. loop");
         assert!(warm(&b.join("set"), "--tier dram").starts_with("warmed 4 files (12.2 MiB)"));
-        let fetched = cluster.report(1).reads.remote_bytes;
+        let fetched = cluster.report(1).network.tcp.received_bytes;
         assert!(cluster.stored(1, Medium::Dram) >= 3 * LEN);
         warm(&b.join("set"), "--tier gpu");
         assert!(is_in_tier(&b.join("set/inner/file0"), 0) && is_in_tier(&b.join("set/file1"), 1));
-        assert_eq!(cluster.report(1).reads.remote_bytes, fetched);
+        assert_eq!(cluster.report(1).network.tcp.received_bytes, fetched);
+    });
+}
+
+#[test]
+fn warm_displaces_what_was_read_and_follows_links_to_files() {
+    Cluster::run(2, "--dram 64MiB --nvme 1GiB --replicas 1", |cluster| {
+        let (a, b) = (&cluster.mounts[0], &cluster.mounts[1]);
+        write_noise(a.join("old"), 1, 96 * MIB);
+        write_noise(a.join("blob"), 2, 12 * MIB);
+        write_noise(a.join("other"), 3, 12 * MIB);
+        shell(a, "mkdir model; ln -s ../blob model/weights");
+        assert_noise(b.join("old"), 1, 96 * MIB);
+        let said = output(warming(&b.join("model"), "--tier dram").arg(b.join("other")));
+        assert!(said.starts_with("warmed 2 files (24 MiB)"), "{said}");
+        let fetched = cluster.report(1).network.tcp.received_bytes;
+        assert_noise(b.join("blob"), 2, 12 * MIB);
+        assert_noise(b.join("other"), 3, 12 * MIB);
+        assert_eq!(cluster.report(1).network.tcp.received_bytes, fetched);
     });
 }
 
