@@ -41,18 +41,18 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(arguments: &[String]) -> Result<bool> {
-    match arguments {
+    let report = match arguments {
         [verb, rest @ ..] if verb == "test" => {
             let options = Options::parse(rest)?;
             let in_ci = std::env::var("CI").is_ok_and(|value| value == "true");
-            let report = Run::new(options.filter, !in_ci)?.suites(&options.suites);
-            print!("\n{report}");
-            Ok(report.succeeded())
+            Run::new(options.filter, !in_ci)?.suites(&options.suites)
         }
         [verb] if verb == "soak" => {
-            Ok(Run::new(None, false)?.suites(&[&suites::FROM_GIT, &suites::SOAK]).succeeded())
+            Run::new(None, false)?.suites(&[&suites::FROM_GIT, &suites::SOAK])
         }
-        [verb] if verb == "demo" => Ok(Run::new(None, false)?.suites(&[&suites::DEMO]).succeeded()),
+        [verb] if verb == "demo" => Run::new(None, false)?.suites(&[&suites::DEMO]),
         _ => bail!(USAGE),
-    }
+    };
+    print!("\n{report}");
+    Ok(report.succeeded())
 }

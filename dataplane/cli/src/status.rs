@@ -60,6 +60,9 @@ impl Display for Report<'_> {
         let (used, quota) = (ByteSize(volume.used), ByteSize(spec.capacity));
         writeln!(f, "used      {used} of {quota}, in {} files and folders", volume.inodes)?;
         writeln!(f, "replicas  {} (at least {})", spec.replicas, spec.min_replicas)?;
+        if nodes.len() > 1 {
+            writeln!(f, "figures   of other nodes are from their last heartbeat")?;
+        }
         if !durable {
             writeln!(
                 f,

@@ -82,10 +82,12 @@ pub fn run(args: &Args, log: Level) -> Result<()> {
     let earlier = Settings::load(state.folder())?;
     let settings = settle(args, &mountpoints, earlier.as_ref())?;
     warn_of_overcommit(&settings);
+    mountpoints.iter().for_each(|path| mountpoints::warn_of_hidden_files(path));
     let mut cluster = Cluster::new(&state, &settings, earlier.as_ref(), &stop, log);
     let served = cluster.start(&args.rdma, &mountpoints).and_then(|()| {
         let (paths, folder) = (settings.mountpoints.join(", "), state.folder().display());
-        say(format_args!("ready: {paths} (data in {folder}; Ctrl-C stops)"))?;
+        let data = if earlier.is_some() { "data" } else { "a new volume, with its data" };
+        say(format_args!("ready: {paths} ({data} in {folder}; Ctrl-C stops)"))?;
         stop.wait();
         Ok(())
     });

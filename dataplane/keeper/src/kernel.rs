@@ -25,7 +25,10 @@ pub fn mount(volume: VolumeId, path: &Path, deadline: Instant) -> Result<OwnedFd
     let device = match File::options().read(true).write(true).open(DEVICE) {
         Ok(device) => device,
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            return fusermount::mount(volume, path, deadline);
+            return fusermount::mount(volume, path, deadline).map_err(|helper| {
+                let cause = format!("{error}; as root, `chmod a+rw {DEVICE}` (also: {helper})");
+                Error::io("open", Path::new(DEVICE))(io::Error::other(cause))
+            });
         }
         Err(error) => {
             let cause = io::Error::other(format!(

@@ -57,6 +57,13 @@ pub fn check_free(path: &Path) -> Result<()> {
     }
 }
 
+/// A mount that a crash left cannot be listed, and has nothing to tell.
+pub fn warn_of_hidden_files(path: &Path) {
+    if path.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
+        tracing::warn!("{path:?} is not empty; the mount hides its files until it stops");
+    }
+}
+
 pub fn clear_if_dead(path: &Path) -> Result<()> {
     if mounted_at(path)?.is_some_and(|mount| is_dead(&mount)) {
         detach(path, PROBE_DEADLINE)?;

@@ -109,3 +109,18 @@ fn a_state_of_a_newer_format_is_refused_and_left_as_it_is() {
         [a, b].iter().for_each(|mount| assert_noise(mount.join("file"), 1, 5 * MIB));
     });
 }
+
+#[test]
+fn up_says_when_it_hides_files_and_when_the_volume_is_new() {
+    sandbox(|root| {
+        let cluster = Cluster::new(root, 1, "--dram 32MiB");
+        shell(root, "mkdir m0; echo precious >m0/file");
+        for _ in 0..2 {
+            cluster.start();
+            cluster.stop();
+        }
+        let times = |words| cluster.log().matches(words).count();
+        assert_eq!([times("hides its files"), times("a new volume")], [2, 1]);
+        assert_eq!(text(root.join("m0/file")), "precious\n");
+    });
+}

@@ -109,7 +109,6 @@ fn without_root_it_works_without_passthrough_and_says_why() {
         mount_tmpfs(&own, "mode=755");
         let number = fs::metadata("/dev/fuse").unwrap().rdev();
         mknodat(CWD, &device, FileType::CharacterDevice, Mode::empty(), number).unwrap();
-        fs::set_permissions(&device, PermissionsExt::from_mode(0o666)).unwrap();
         rustix::mount::mount_bind(&device, "/dev/fuse").unwrap();
         // The checkout may be closed to other users, and their DRAM tiers go to /dev/shm.
         fs::copy(tierline().get_program(), own.join("tierline")).unwrap();
@@ -121,6 +120,10 @@ fn without_root_it_works_without_passthrough_and_says_why() {
             command.env("PATH", "/usr/bin:/bin");
             command
         };
+
+        let said = refusal(tierline().args(["up", "early", "--state", "early-state"]));
+        assert!(said.contains("chmod a+rw /dev/fuse"), "{said}");
+        fs::set_permissions(&device, PermissionsExt::from_mode(0o666)).unwrap();
 
         let cluster = Cluster::new(root, 2, "--dram 64MiB --nvme 1GiB");
         let (a, b) = (&cluster.mounts[0], &cluster.mounts[1]);
