@@ -10,6 +10,10 @@ image:
 # off: TCP alone. With the first two, agents use the host's network.
 rdma: auto
 
+# The labels of the nodes that may mount volumes or hold data; empty means every Linux node. Leave
+# out nodes where an agent cannot start, since they hold up upgrades.
+nodeSelector: {}
+
 # The RuntimeClass, usually nvidia, for agents that have a GPU tier. Leave it empty if the nodes'
 # default runtime is NVIDIA's.
 gpuRuntimeClass: ""

@@ -7,7 +7,7 @@
 use anyhow::{Context, Result};
 use k8s_openapi::{
     ByteString,
-    api::core::v1::{Node, Secret},
+    api::core::v1::{Node, PersistentVolumeClaim, Secret},
 };
 use kube::{
     Api, Client, ResourceExt,
@@ -90,8 +90,14 @@ fn new_secret(record: &StorageClusterSpec) -> Result<Secret> {
 async fn first_record(client: &Client, asked: &MetaStore) -> Result<StorageClusterSpec> {
     let nodes = Api::<Node>::all(client.clone());
     let mut meta = asked.clone();
+    // The choice is for good, so a slip of the keyboard must not be recorded.
+    if let Some(name) = &meta.claim {
+        let claims = Api::<PersistentVolumeClaim>::default_namespaced(client.clone());
+        claims.get_opt(name).await?.with_context(|| {
+            format!("meta.claim: this namespace has no claim {name:?}; create it, or name another")
+        })?;
+    }
     if let Some(name) = &meta.node {
-        // The choice is for good, so a slip of the keyboard must not be recorded.
         let named = ListParams::default().fields(&format!("metadata.name={name}"));
         let found = nodes.list(&named).await?.items.pop();
         found.with_context(|| format!("meta.node: there is no node {name:?}; name another"))?;

@@ -1,5 +1,7 @@
 //! What the chart's values say about the pods that the operator runs.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::{LocalObjectReference, ResourceRequirements, Toleration};
 use serde::Deserialize;
 use tierline_proto::RdmaMode;
@@ -13,6 +15,8 @@ pub struct Settings {
     pub image_pull_policy: String,
     pub image_pull_secrets: Vec<LocalObjectReference>,
     pub rdma: RdmaMode,
+    /// The nodes that run an agent and a plugin.
+    pub node_selector: BTreeMap<String, String>,
     /// For agents that have a GPU tier.
     pub gpu_runtime_class: Option<String>,
     /// Where the meta server's state should go. Only a first install can choose.

@@ -34,12 +34,20 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ toJson $resources }}
 {{- end }}
 
+{{/* Every value as text, since YAML reads `true` as a boolean. */}}
+{{- define "tierline.nodeSelector" -}}
+{{- $labels := dict "kubernetes.io/os" "linux" -}}
+{{- range $label, $value := .Values.nodeSelector }}{{ $_ := set $labels $label (toString $value) }}{{ end -}}
+{{ toJson $labels }}
+{{- end }}
+
 {{/* What operator/src/settings.rs reads. YAML reads a bare `off` as false. */}}
 {{- define "tierline.settings" -}}
 image: {{ include "tierline.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 imagePullSecrets: {{ include "tierline.pullSecrets" . }}
 rdma: {{ .Values.rdma | default "off" | quote }}
+nodeSelector: {{ include "tierline.nodeSelector" . }}
 gpuRuntimeClass: {{ .Values.gpuRuntimeClass | default nil | toJson }}
 meta:
   node: {{ .Values.meta.node | default nil | toJson }}

@@ -39,8 +39,7 @@ spec:
       hostPID: true
       automountServiceAccountToken: false
       enableServiceLinks: false
-      nodeSelector:
-        kubernetes.io/os: linux
+      nodeSelector: {{ include "tierline.nodeSelector" . }}
       tolerations:
         - operator: Exists
       {{- if .Values.image.pullSecrets }}

@@ -36,6 +36,7 @@ struct Shared {
     state: PathBuf,
     registry: Arc<Registry>,
     callers: Mutex<BTreeMap<u64, Caller>>,
+    handed_over: AtomicBool,
     stopped: AtomicBool,
 }
 
@@ -57,6 +58,7 @@ impl AgentSocket {
             state: agent_state.into(),
             registry: Arc::new(Registry::new(host)),
             callers: Mutex::default(),
+            handed_over: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
         });
         let accepting = shared.clone();
@@ -162,6 +164,7 @@ impl Shared {
             }
             Request::Link { keeper } => loop {
                 self.exchange(&keeper, &mut channel)?;
+                self.handed_over.store(true, Ordering::Relaxed);
                 if let Some(caller) = self.callers.lock().get_mut(&caller) {
                     caller.keeper.get_or_insert_with(|| keeper.clone());
                 }
@@ -195,6 +198,7 @@ impl Shared {
             mounts: entries.iter().map(|entry| entry.connection.record.clone()).collect(),
             shared: entries.iter().all(|entry| keepers.contains(&entry.keeper)),
             keepers,
+            handed_over: self.handed_over.load(Ordering::Relaxed),
         }
     }
 }

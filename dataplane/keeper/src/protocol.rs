@@ -75,6 +75,8 @@ pub struct AgentStatus {
     pub keepers: Vec<String>,
     /// Whether every mount has such a keeper, and so would survive the agent's death.
     pub shared: bool,
+    /// Whether any keeper has handed over its mounts since this agent started.
+    pub handed_over: bool,
 }
 
 #[cfg(test)]

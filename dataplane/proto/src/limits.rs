@@ -20,6 +20,8 @@ pub const MAX_LINKS: u32 = 65_000;
 pub const MAX_XATTR_BYTES: usize = 64 << 10;
 /// More copies than this cost more than they protect.
 pub const MAX_REPLICAS: u8 = 8;
+/// On one node. A block's record lists the tiers that it may use, and must fit one sector.
+pub const MAX_TIERS: usize = 16;
 
 /// The largest message. Block data travels outside frames.
 pub const MAX_FRAME_BYTES: usize = 4 << 20;

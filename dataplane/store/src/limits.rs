@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-/// A block's record lists the tiers that it may use, and must fit one sector.
-pub const MAX_TIERS: usize = 16;
+pub use tierline_proto::limits::MAX_TIERS;
+
 /// A smaller tier would hold little but its index.
 pub const MIN_TIER_BYTES: u64 = 1 << 20;
 /// Blocks on a node's NVMe tiers together, at about 75 bytes of memory each: a million small

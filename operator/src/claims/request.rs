@@ -119,6 +119,11 @@ pub fn persistent_volume(
     volume: Volume,
 ) -> PersistentVolume {
     let policy = class.reclaim_policy.clone().unwrap_or_else(|| "Delete".into());
+    let mut access_modes = claim.spec.as_ref().and_then(|spec| spec.access_modes.clone());
+    // The kubelet shows the plugin only the first, so that must be the one that allows most.
+    if let Some(modes) = &mut access_modes {
+        modes.sort_by_key(|mode| (mode == "ReadOnlyMany", mode != "ReadWriteMany"));
+    }
     PersistentVolume {
         metadata: ObjectMeta {
             name: Some(plan::volume_name(claim)),
@@ -127,7 +132,7 @@ pub fn persistent_volume(
             ..Default::default()
         },
         spec: Some(PersistentVolumeSpec {
-            access_modes: claim.spec.as_ref().and_then(|spec| spec.access_modes.clone()),
+            access_modes,
             capacity: Some([("storage".into(), quantity(volume.capacity_bytes, claim))].into()),
             claim_ref: Some(claim.object_ref(&())),
             csi: Some(CSIPersistentVolumeSource {
@@ -191,6 +196,15 @@ mod tests {
         let request = create_volume(&claim, &class).unwrap();
         assert_eq!(request.name, "pvc-1");
         assert_eq!(request.capacity_range.unwrap().required_bytes, 2 << 30);
+    }
+
+    #[test]
+    fn the_widest_access_mode_comes_first() {
+        let mut claim = claim(json!({}));
+        let modes = ["ReadOnlyMany", "ReadWriteOnce", "ReadWriteMany"].map(String::from);
+        claim.spec.as_mut().unwrap().access_modes = Some(modes.to_vec());
+        let volume = persistent_volume(&claim, &class(json!({})), Volume::default());
+        assert!(volume.spec.unwrap().access_modes.unwrap().iter().eq(modes.iter().rev()));
     }
 
     #[test]

@@ -72,7 +72,7 @@ impl Fleet {
         identity: Identity,
         events: Events,
     ) -> Result<Self> {
-        let caches = Caches::start(&client).await?;
+        let caches = Caches::start(&client, &settings.node_selector).await?;
         let namespace = client.default_namespace().to_owned();
         let operator = caches.deployments.get(&ObjectRef::new(names::OPERATOR).within(&namespace));
         let owner = operator.and_then(|operator| operator.owner_ref(&())).with_context(|| {
@@ -132,7 +132,7 @@ impl Fleet {
 
         // One node's failure must not hold up the others.
         let mut outcome = Ok(());
-        for (node, step) in rollout::plan(&seen.nodes) {
+        for (node, step) in rollout::plan(&seen.nodes, self.meta_is_up()) {
             // Until the DaemonSet is seen, a node labelled for it would seem to run no tiers.
             if seen.sets.contains_key(&node.placement.set.id()) {
                 let taken = self.take(&seen, node, &step).await;
@@ -145,6 +145,17 @@ impl Fleet {
             }
         }
         outcome
+    }
+
+    /// Whether the meta server's current template is the one that serves.
+    fn meta_is_up(&self) -> bool {
+        let name = ObjectRef::new(names::META).within(&self.workloads.namespace);
+        let Some(meta) = self.caches.deployments.get(&name) else { return false };
+        self.applied.get(names::META) == Some(&version(&*meta))
+            && meta.status.as_ref().is_some_and(|status| {
+                status.observed_generation == meta.metadata.generation
+                    && [status.updated_replicas, status.available_replicas] == [Some(1); 2]
+            })
     }
 
     async fn apply<K>(&mut self, cache: &Store<K>, name: &str, manifest: Value) -> Result<()>

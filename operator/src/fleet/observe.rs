@@ -133,7 +133,9 @@ fn trim_pod(pod: &mut Pod) {
 }
 
 impl Caches {
-    pub async fn start(client: &Client) -> Result<Self> {
+    pub async fn start(client: &Client, node_labels: &BTreeMap<String, String>) -> Result<Self> {
+        let chosen: Vec<_> =
+            node_labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let changed = Arc::default();
         let client = || client.clone();
         let ours = &names::app_selector();
@@ -141,7 +143,7 @@ impl Caches {
         Ok(Self {
             clusters: mirror(Api::all(client()), "", |_| (), &changed).await?,
             tiers: mirror(Api::all(client()), "", |_| (), &changed).await?,
-            nodes: mirror(Api::all(client()), "", trim_node, &changed).await?,
+            nodes: mirror(Api::all(client()), &chosen.join(","), trim_node, &changed).await?,
             pods: mirror(Api::default_namespaced(client()), ours, trim_pod, &changed).await?,
             daemon_sets: mirror(Api::default_namespaced(client()), ours, |_| (), &changed).await?,
             deployments: mirror(Api::default_namespaced(client()), ours, |_| (), &changed).await?,

@@ -36,6 +36,12 @@ fn may_stop(pod: &PodView, others: &[PodView]) -> bool {
 
 /// The next step for one node, if one is needed and safe.
 pub fn next_step(node: &NodeView) -> Option<Step> {
+    // An agent that its node's label has dismissed may still look ready.
+    let agents = if node.keeps_its_agent() { &node.agents[..] } else { &[] };
+    // The plugin goes first: the agent serves on while the new image is pulled, or turns out bad.
+    if let Some(plugin) = node.plugins.iter().find(|it| it.outdated && may_stop(it, agents)) {
+        return Some(delete(plugin));
+    }
     let wanted = node.placement.set.id();
     let assigned = Assignment::Set(wanted.clone());
     if node.assignment.as_ref() != Some(&assigned) {
@@ -44,24 +50,19 @@ pub fn next_step(node: &NodeView) -> Option<Step> {
         }
         // Two DaemonSets would not wait for each other, so the node first belongs to none.
         let serving = matches!(node.assignment, Some(Assignment::Set(_)));
-        if serving && node.agents.iter().all(|agent| may_stop(agent, &node.plugins)) {
-            return Some(Step::Label(Assignment::MovingTo(wanted)));
-        }
-    } else if let Some(agent) = node.agents.iter().find(|agent| agent.outdated)
-        && may_stop(agent, &node.plugins)
-    {
-        return Some(delete(agent));
+        let may_move = serving && node.agents.iter().all(|agent| may_stop(agent, &node.plugins));
+        return may_move.then_some(Step::Label(Assignment::MovingTo(wanted)));
     }
-    // An agent that its node's label has dismissed may still look ready.
-    let agents = if node.keeps_its_agent() { &node.agents[..] } else { &[] };
-    node.plugins.iter().find(|plugin| plugin.outdated && may_stop(plugin, agents)).map(delete)
+    node.agents.iter().find(|agent| agent.outdated && may_stop(agent, &node.plugins)).map(delete)
 }
 
-/// The steps to take now, at most one for each node.
-pub fn plan(nodes: &[NodeView]) -> Vec<(&NodeView, Step)> {
+/// The steps to take now, at most one for each node. An agent that stops while the meta server is
+/// down cannot say that the stop is planned, nor can its successor start.
+pub fn plan(nodes: &[NodeView], meta_is_up: bool) -> Vec<(&NodeView, Step)> {
     // A node that is down would otherwise hold up all the rest.
     let disrupted = nodes.iter().filter(|node| node.ready && !node.is_serving()).count();
-    let mut allowance = nodes.len().div_ceil(NODES_PER_DISRUPTION).saturating_sub(disrupted);
+    let at_once = if meta_is_up { nodes.len().div_ceil(NODES_PER_DISRUPTION) } else { 0 };
+    let mut allowance = at_once.saturating_sub(disrupted);
     let mut steps = Vec::new();
     for node in nodes.iter().filter(|node| node.ready) {
         let Some(step) = next_step(node) else { continue };
@@ -132,7 +133,7 @@ pub mod tests {
     #[test]
     fn s1_a_pod_that_may_hold_mounts_is_replaced_only_while_the_other_is_ready() {
         for (agent, plugin, expected) in [
-            (Ready, Ready, deletion("agent")),
+            (Ready, Ready, deletion("plugin")),
             (Unready, Ready, deletion("agent")),
             (Ready, Unready, deletion("plugin")),
             (Terminating, Ready, None),
@@ -153,8 +154,8 @@ pub mod tests {
         assert_eq!(next_step(&node_in(old(), Ready, Unready)), None);
 
         let mut node = node_in(old(), Ready, Ready);
-        node.plugins[0].outdated = true;
         assert_eq!(next_step(&node), Some(Step::Label(Assignment::MovingTo(wanted()))));
+        node.plugins[0].outdated = true;
         node.assignment = Some(Assignment::MovingTo(wanted()));
         for health in HEALTHS {
             node.agents[0].health = health;
@@ -167,16 +168,17 @@ pub mod tests {
     #[test]
     fn new_nodes_all_get_their_agents_at_once() {
         let new = || NodeView { assignment: None, agents: vec![], ..node_in(old(), Down, Down) };
-        assert_eq!(plan(&[new(), new(), new()]).len(), 3);
+        assert_eq!(plan(&[new(), new(), new()], false).len(), 3);
     }
 
     #[test]
-    fn a_rollout_stops_at_a_broken_pod_but_not_at_a_dead_node() {
+    fn a_rollout_stops_at_a_broken_pod_or_meta_server_but_not_at_a_dead_node() {
         let waiting = || outdated(Ready, Ready);
         let broken = || node_in(wanted(), Down, Ready);
-        assert_eq!(plan(&[waiting(), waiting(), waiting()]).len(), 1);
-        assert_eq!(plan(&(0..30).map(|_| waiting()).collect::<Vec<_>>()).len(), 3);
-        assert_eq!(plan(&[waiting(), broken()]).len(), 0);
-        assert_eq!(plan(&[waiting(), NodeView { ready: false, ..broken() }]).len(), 1);
+        assert_eq!(plan(&[waiting(), waiting(), waiting()], true).len(), 1);
+        assert_eq!(plan(&(0..30).map(|_| waiting()).collect::<Vec<_>>(), true).len(), 3);
+        assert_eq!(plan(&[waiting()], false).len(), 0);
+        assert_eq!(plan(&[waiting(), broken()], true).len(), 0);
+        assert_eq!(plan(&[waiting(), NodeView { ready: false, ..broken() }], true).len(), 1);
     }
 }

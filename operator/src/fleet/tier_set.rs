@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tierline_proto::{ByteSize, Medium, TierSpec};
+use tierline_proto::{ByteSize, Medium, TierSpec, limits::MAX_TIERS};
 
 use crate::api::StorageTier;
 
@@ -67,6 +67,11 @@ impl TierSet {
             return Err(format!(
                 "spec.path overlaps the folder of tier {}; create the tier again with another path",
                 other.name
+            ));
+        }
+        if tiers.len() >= MAX_TIERS {
+            return Err(format!(
+                "the node has {MAX_TIERS} tiers, which is the most; delete one, or narrow spec.nodeSelector"
             ));
         }
         tiers.push(tier);
@@ -148,6 +153,14 @@ pub mod tests {
             assert_eq!(placement.refused.len(), 1);
             assert!(placement.refused[culprit].contains(field), "{placement:?}");
         }
+    }
+
+    #[test]
+    fn a_tier_past_the_most_is_refused_alone() {
+        let tiers: Vec<_> = (0..=MAX_TIERS).map(|n| dram(&format!("t{n}"), "64Mi")).collect();
+        let placement = place(&tiers, &TierSet::default(), ByteSize(8 << 30));
+        assert_eq!(placement.set, set_of(&tiers[..MAX_TIERS]));
+        assert_eq!(placement.refused.len(), 1);
     }
 
     #[test]

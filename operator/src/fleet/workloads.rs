@@ -132,7 +132,7 @@ impl Workloads {
         }
         let mut pod = json!({
             "priorityClassName": "system-node-critical",
-            "nodeSelector": {names::TIER_SET_LABEL: id.0},
+            "nodeSelector": extend(json!(self.settings.node_selector), json!({names::TIER_SET_LABEL: id.0})),
             "tolerations": [{"operator": "Exists"}],
             // Keeps a second agent off a node even if someone else edits its label.
             "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [

@@ -41,6 +41,19 @@ fn mounting_and_unmounting_are_safe_to_repeat() {
 }
 
 #[test]
+fn an_agent_counts_as_a_holder_only_from_its_first_hand_over() {
+    let rig = Rig::new();
+    let handed_over = || ask_status(&rig.state).unwrap().handed_over;
+    let _agent = rig.agent();
+    assert!(!handed_over());
+    let keeper = rig.keeper();
+    eventually(handed_over);
+    drop(keeper);
+    eventually(|| ask_status(&rig.state).unwrap().keepers.is_empty());
+    assert!(handed_over());
+}
+
+#[test]
 fn s1_a_mount_survives_the_loss_of_the_agent_and_of_the_keeper_in_turn() {
     let rig = Rig::new();
     let (mut agent, mut keeper) = rig.mounted();
