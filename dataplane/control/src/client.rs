@@ -32,6 +32,10 @@ impl MetaClient {
         Self(Arc::new(Shared { address, key, cluster, idle: Mutex::default() }))
     }
 
+    pub fn address(&self) -> &str {
+        &self.0.address
+    }
+
     /// The cluster that the client was given, or else has met.
     pub fn cluster(&self) -> Option<ClusterId> {
         self.0.cluster.get().copied()

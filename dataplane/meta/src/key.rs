@@ -1,7 +1,7 @@
 //! The layout of the store. Numbers are big-endian, so that keys sort as they do.
 //!
 //! ```text
-//! 0 0                          the cluster's id
+//! 0 0                          the cluster's id, and the database's
 //! 0 1                          the bound on serial numbers
 //! 0 2 volume                   its spec
 //! 0 3 volume                   it is deleted, and its rows remain

@@ -18,6 +18,7 @@ use tierline_store::{Store, StoreConfig};
 use tierline_transport::{Network, NetworkConfig, PortChoice};
 
 use crate::blocks::Blocks;
+use crate::known_database::KnownDatabase;
 use crate::session::{Session, persevere};
 use crate::volume::Services;
 use crate::workers::Workers;
@@ -132,11 +133,12 @@ impl Services {
 pub struct Agent(Arc<Node>);
 
 impl Agent {
-    /// Waits for the meta server, unless that refuses this node's key or cluster.
+    /// Waits for the meta server, unless that refuses this node's key, cluster or database.
     pub fn start(config: AgentConfig) -> Result<Self, StartError> {
         let AgentConfig { name, zone, state, meta, key, cluster, listen, .. } = config;
         let pool = Pool::new(TRANSFER_BUFFERS).map_err(StartError::Memory)?;
         let gpu_tiers = GpuTiers::open(&config.tiers);
+        let database = Arc::new(KnownDatabase::load(&state).map_err(Error::from)?);
         let store = Store::open(StoreConfig { state, tiers: config.tiers }, pool.clone())
             .map_err(Error::from)?;
 
@@ -151,13 +153,20 @@ impl Agent {
 
         let ip = config.advertise.unwrap_or(listen.ip());
         let address = SocketAddr::new(ip, network.address().port());
-        let (own_name, own_store) = (name.clone(), store.clone());
+        let (own_name, own_store, known) = (name.clone(), store.clone(), database.clone());
         let introduce = move || {
             let report = NodeReport { tiers: own_store.report(), ..NodeReport::default() };
-            Join { name: own_name.clone(), zone: zone.clone(), address, report }
+            Join {
+                name: own_name.clone(),
+                zone: zone.clone(),
+                address,
+                report,
+                database: known.id(),
+            }
         };
         let session = Session::new(client, introduce).map_err(Error::from)?;
         let joined = persevere(|| session.join(), rejected)?;
+        database.remember(joined.database).map_err(Error::from)?;
 
         let blocks = Arc::new(
             Blocks::new(store, gpu_tiers, network, pool, joined).map_err(StartError::Thread)?,
@@ -212,9 +221,10 @@ impl Agent {
         if let Err(error) = self.0.session.leave() {
             tracing::warn!("cannot tell the meta server that this stop is planned: {error}");
         }
-        self.0.blocks.network.stop();
         let store = &self.0.blocks.store;
+        // This can take minutes, and a peer may have no other copy to read meanwhile.
         let persisted = store.persist_all();
+        self.0.blocks.network.stop();
         store.close()?;
         Ok(persisted?)
     }

@@ -1,7 +1,7 @@
 //! Polls the meta server for revocations, which also renews this node's leases.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use tierline_control::CallError;
 use tierline_proto::limits::LEASE_TERM;
@@ -17,16 +17,17 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Runs until the node leaves.
 pub fn keep(node: &Node) {
     let mut progress = None;
-    let mut failing = false;
+    let mut last_fault = None;
     while !node.session.has_left() {
         let outcome = poll(node, &mut progress);
+        let fault = outcome.as_ref().err().map(mem::discriminant);
         if let Err(error) = &outcome {
-            if !failing && !node.session.has_left() {
+            if fault != last_fault && !node.session.has_left() {
                 tracing::warn!("lost the meta server; calls pause until it is back: {error}");
             }
             thread::sleep(RETRY_PAUSE);
         }
-        failing = outcome.is_err();
+        last_fault = fault;
     }
 }
 

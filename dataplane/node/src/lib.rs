@@ -16,6 +16,7 @@ mod cache;
 mod error;
 mod extent_map;
 mod heartbeat;
+mod known_database;
 mod leases;
 mod members;
 mod patience;

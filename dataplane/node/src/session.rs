@@ -100,8 +100,14 @@ impl Session {
         if self.has_left() {
             return Err(MetaError::Unavailable.into());
         }
-        let Reply::Joined(joined) = self.client.call(&Request::Join((self.introduce)()))? else {
-            return Err(CallError::Rejected(Error::UnexpectedReply.to_string()));
+        let joined = match self.client.call(&Request::Join((self.introduce)())) {
+            Ok(Reply::Joined(joined)) => joined,
+            Ok(_) => return Err(CallError::Rejected(Error::UnexpectedReply.to_string())),
+            // It is no answer to the caller's request, which waits for the right server.
+            Err(CallError::Refused(error @ MetaError::OtherDatabase)) => {
+                return Err(CallError::Rejected(format!("{}: {error}", self.client.address())));
+            }
+            Err(error) => return Err(error),
         };
         // Replies under the old ticket may still be on their way, and carry no lease.
         self.cache().clear();

@@ -63,6 +63,10 @@ random_id! {
     ClusterId(u128), "cluster id"
 }
 random_id! {
+    /// Drawn when a meta server starts on an empty store. A copy of that store keeps it.
+    DatabaseId(u64), "database id"
+}
+random_id! {
     VolumeId(u64), "volume id"
 }
 random_id! {

@@ -25,7 +25,9 @@ mod volume;
 pub use attr::{Attr, FileKind, NewNode, SetAttr, Timestamp};
 pub use extent::{BlockInfo, Extent, Layout};
 pub use handshake::ClusterKey;
-pub use id::{BlockId, ClusterId, Ino, NodeId, ParseIdError, RequestId, SegmentId, VolumeId};
+pub use id::{
+    BlockId, ClusterId, DatabaseId, Ino, NodeId, ParseIdError, RequestId, SegmentId, VolumeId,
+};
 pub use lock::{Lock, LockFamily, LockMode};
 pub use meta::*;
 pub use name::{InvalidName, Name, NodeName, TierName};

@@ -7,7 +7,7 @@ mod nodes;
 use std::{net::IpAddr, time::Instant};
 
 use tierline_proto::{
-    ClusterId, Events, MetaError, NodeId, Reply, Request, Ticket, Timestamp, VolumeId,
+    ClusterId, DatabaseId, Events, MetaError, NodeId, Reply, Request, Ticket, Timestamp, VolumeId,
 };
 
 use self::chores::{Chore, Chores};
@@ -64,6 +64,7 @@ pub enum OpenError {
 /// a second and [`sweep`](Self::sweep) after it, and reports each sync of the store.
 pub struct Machine {
     cluster: ClusterId,
+    database_id: DatabaseId,
     database: Database,
     catalog: Catalog,
     nodes: Nodes,
@@ -80,13 +81,14 @@ impl Machine {
         now: Now,
     ) -> Result<Self, OpenError> {
         let mut database = Database::open(store)?;
-        let cluster = claim(&mut database, wanted)?;
+        let (cluster, database_id) = claim(&mut database, wanted)?;
         let txn = database.begin();
         let catalog = Catalog::load(&txn)?;
         let nodes = Nodes::load(&txn, now.instant)?;
         let chores = Chores::load(&txn, &catalog, now.instant)?;
         let roster = Roster::new(&mut database, &nodes, now.instant)?;
-        Ok(Self { cluster, database, catalog, nodes, roster, leases: Leases::default(), chores })
+        let leases = Leases::default();
+        Ok(Self { cluster, database_id, database, catalog, nodes, roster, leases, chores })
     }
 
     pub fn cluster(&self) -> ClusterId {
@@ -187,18 +189,23 @@ impl Machine {
     }
 }
 
-fn claim(database: &mut Database, wanted: Option<ClusterId>) -> Result<ClusterId, OpenError> {
+fn claim(
+    database: &mut Database,
+    wanted: Option<ClusterId>,
+) -> Result<(ClusterId, DatabaseId), OpenError> {
     let (key, mut txn) = (Key::table(Table::Cluster), database.begin());
-    let cluster = match (txn.get(&key)?, wanted) {
-        (Some(stored), Some(wanted)) if stored != wanted => {
+    let no_entropy = |error: std::io::Error| MetaError::Store(error.to_string());
+    let cluster = match (txn.get::<(ClusterId, DatabaseId)>(&key)?, wanted) {
+        (Some((stored, _)), Some(wanted)) if stored != wanted => {
             return Err(OpenError::OtherCluster { stored, wanted });
         }
         (Some(stored), _) => return Ok(stored),
         (None, Some(wanted)) => wanted,
-        (None, None) => ClusterId::random().map_err(|error| MetaError::Store(error.to_string()))?,
+        (None, None) => ClusterId::random().map_err(no_entropy)?,
     };
-    txn.put(key, &cluster)?;
+    let ids = (cluster, DatabaseId::random().map_err(no_entropy)?);
+    txn.put(key, &ids)?;
     txn.commit()?;
     database.sync_now()?;
-    Ok(cluster)
+    Ok(ids)
 }

@@ -10,6 +10,9 @@ use crate::{Result, orders, session::Roster};
 
 impl Machine {
     pub(super) fn join(&mut self, join: &Join, peer: IpAddr, now: Instant) -> Result<Joined> {
+        if join.database.is_some_and(|known| known != self.database_id) {
+            return Err(MetaError::OtherDatabase);
+        }
         let address = match join.address {
             any if any.ip().is_unspecified() => SocketAddr::new(peer.to_canonical(), any.port()),
             address => address,
@@ -17,7 +20,7 @@ impl Machine {
         let (ticket, resumed) = self.nodes.join(self.database.begin(), join, address, now)?;
         self.leases.open(ticket, now);
         self.publish_membership(now)?;
-        Ok(Joined { ticket, cluster: self.cluster, address, resumed })
+        Ok(Joined { ticket, cluster: self.cluster, database: self.database_id, address, resumed })
     }
 
     pub(super) fn leave(&mut self, ticket: Ticket, now: Instant) -> Result<()> {

@@ -66,7 +66,7 @@ pub fn commit(
 
 pub fn join(node: &str) -> Join {
     let (name, address) = (node.parse().unwrap(), "0.0.0.0:7401".parse().unwrap());
-    Join { name, zone: None, address, report: NodeReport::default() }
+    Join { name, zone: None, address, report: NodeReport::default(), database: None }
 }
 
 pub fn heartbeat(volume: VolumeId, open: &[Ino], obeyed: u64) -> Heartbeat {

@@ -47,6 +47,11 @@ pub enum MetaError {
     Unavailable,
     #[error("the meta server's store failed: {0}")]
     Store(String),
+    #[error(
+        "its database is not the one that describes this node's data; give the meta server its own \
+         state folder back, or erase this node's state to start afresh"
+    )]
+    OtherDatabase,
 }
 
 impl MetaError {
@@ -68,7 +73,11 @@ impl MetaError {
             Self::WouldBlock => libc::EAGAIN,
             Self::TooManyLocks => libc::ENOLCK,
             Self::Invalid(_) => libc::EINVAL,
-            Self::Outdated | Self::Rejoin | Self::Unavailable | Self::Store(_) => libc::EIO,
+            Self::Outdated
+            | Self::Rejoin
+            | Self::Unavailable
+            | Self::Store(_)
+            | Self::OtherDatabase => libc::EIO,
         }
     }
 }

@@ -10,7 +10,8 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BlockId, ClusterId, Ino, NodeId, NodeName, NodeReport, TierName, VolumeId, VolumeInfo,
+    BlockId, ClusterId, DatabaseId, Ino, NodeId, NodeName, NodeReport, TierName, VolumeId,
+    VolumeInfo,
 };
 
 /// Refused with `MetaError::Rejoin` once the server has restarted, the session has ended, or
@@ -29,12 +30,15 @@ pub struct Join {
     /// An unspecified IP stands for the one that the connection came from.
     pub address: SocketAddr,
     pub report: NodeReport,
+    /// The one that this node first joined. Any other refuses it.
+    pub database: Option<DatabaseId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Joined {
     pub ticket: Ticket,
     pub cluster: ClusterId,
+    pub database: DatabaseId,
     /// The address at which other nodes will look for this one.
     pub address: SocketAddr,
     /// False if the node had no session, or it had ended and its locks with it.

@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use libc::{F_UNLCK, F_WRLCK, SIGKILL, SIGTERM};
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::harness::*;
 use crate::locks::KINDS;
@@ -274,5 +275,33 @@ fn an_agent_that_is_killed_while_it_drops_a_page_that_is_being_read_is_replaced(
             cluster.restart(Part::Node(0), SIGKILL);
             signal(cluster.pid(Part::Node(2)), libc::SIGCONT);
         });
+    });
+}
+
+#[test]
+fn a_meta_server_that_starts_without_its_disk_is_refused_and_costs_nothing() {
+    on_two_nodes(|cluster, a, b| {
+        let mut open = File::create(a.join("file")).unwrap();
+        open.write_all(b"not yet committed").unwrap();
+        let (state, away) = (cluster.state(Part::Meta), cluster.root().join("away"));
+        // `up` records the next process in the same folder.
+        let swap_state = |with: &std::path::Path| {
+            let old = cluster.pid(Part::Meta);
+            signal(old, libc::SIGSTOP);
+            fs::write(with.join("pid"), old.to_string()).unwrap();
+            renameat_with(CWD, &state, CWD, with, RenameFlags::EXCHANGE).unwrap();
+            cluster.restart(Part::Meta, SIGKILL);
+        };
+        fs::create_dir(&away).unwrap();
+        swap_state(&away);
+        let refusals = || cluster.log().matches("its database is not the one").count();
+        eventually("both agents are refused", || refusals() >= 2);
+        let before = refusals();
+        cluster.restart(Part::Node(0), SIGKILL);
+        eventually("the new agent is refused too", || refusals() > before);
+
+        swap_state(&away);
+        close(open);
+        assert_eq!(text(b.join("file")), "not yet committed");
     });
 }
