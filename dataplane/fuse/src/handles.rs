@@ -94,9 +94,21 @@ impl Handles {
     /// `close` does not wait for RELEASE, so the next open can overtake it and would have to join
     /// a handle that is all but gone. This waits, if every ordinary handle of the file is such.
     pub fn wait_for_closing(&self, ino: Ino) {
+        self.wait_while_due(|ledger| ledger.first_release_due(ino));
+    }
+
+    /// A try for a lock can overtake the RELEASE that ends another handle's.
+    pub fn wait_for_closing_lockers(&self, ino: Ino, asker: u64) {
+        self.wait_while_due(|ledger| {
+            let others = ledger.table.lockers(ino).filter(|locker| locker.fh != asker);
+            others.filter_map(|locker| ledger.closing.get(&locker.fh).copied()).max()
+        });
+    }
+
+    fn wait_while_due(&self, release_due: impl Fn(&Ledger) -> Option<Instant>) {
         let mut ledger = self.lock();
         let limit = Instant::now() + RELEASE_ENDS_WITHIN;
-        while let Some(due) = ledger.first_release_due(ino).map(|due| due.min(limit))
+        while let Some(due) = release_due(&ledger).map(|due| due.min(limit))
             && due > Instant::now()
         {
             self.released.wait_until(&mut ledger, due);

@@ -93,6 +93,9 @@ impl Waiters {
 
 impl Mount {
     pub fn lock(self: &Arc<Self>, unique: u64, attempt: Attempt, wait: bool, reply: ReplyEmpty) {
+        if !wait {
+            self.handles.wait_for_closing_lockers(attempt.node.ino(), attempt.locker.fh);
+        }
         match self.first_try(&attempt) {
             Ok(true) => self.grant(attempt, reply),
             Ok(false) if wait => {
@@ -187,9 +190,9 @@ impl Mount {
         if !self.handles.lock().table.lockers(ino).any(owns) {
             return Ok(());
         }
-        self.volume.unlock(self.fresh_id(), ino, lock)?;
+        let unlocked = self.volume.unlock(self.fresh_id(), ino, lock);
         self.waiters.wake(ino);
-        Ok(())
+        Ok(unlocked?)
     }
 
     /// Closing any descriptor of a file ends its process's record locks there.
@@ -204,11 +207,13 @@ impl Mount {
 
     fn unlock_each(&self, ino: Ino, ends: impl Fn(&Locker) -> bool) -> Result<()> {
         let lockers: Vec<_> = self.handles.lock().table.lockers(ino).filter(ends).collect();
-        for locker in lockers {
+        let end = |locker: Locker| {
             let _turn = self.turns.take(ino, locker.owner);
             self.unlock(ino, lock_of(locker, libc::F_UNLCK, (0, LAST_OFFSET), 0))?;
-            self.handles.lock().record(Record::Unlocked(locker))?;
-        }
-        Ok(())
+            Ok(self.handles.lock().record(Record::Unlocked(locker))?)
+        };
+        // One's failure to publish must not leave the others locked.
+        let outcomes: Vec<_> = lockers.into_iter().map(end).collect();
+        outcomes.into_iter().collect()
     }
 }

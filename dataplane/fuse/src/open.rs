@@ -135,7 +135,9 @@ impl Mount {
     /// Comes with each `close` of each duplicate, and decides its result.
     pub fn flush(&self, ino: Ino, fh: u64, owner: u64) -> Result<()> {
         self.cache.confirm(fh);
-        let flushed = self.volume.flush(ino);
+        // Another handle's writes are not a reader's to publish, or to hear the failure of.
+        let reads_only = self.handles.lock().table.get(fh).is_some_and(|handle| !handle.writable);
+        let flushed = if reads_only { Ok(()) } else { self.volume.flush(ino) };
         let unlocked = self.unlock_owner(ino, owner);
         if flushed.is_ok() {
             self.handles.note_flushed(fh);

@@ -175,7 +175,9 @@ impl Agent {
         let chores =
             Workers::start("chore", CHORE_THREADS, QUEUED_CHORES).map_err(StartError::Thread)?;
         let passthrough = PassthroughCounters::default();
-        let services = Arc::new(Services { name, session, blocks, chores, passthrough });
+        let open_files = Arc::default();
+        let services =
+            Arc::new(Services { name, session, blocks, chores, passthrough, open_files });
         let node = Node { services, volumes: RwLock::default(), obeyed: Mutex::new(0) };
         let agent = Self(Arc::new(node));
         agent.spawn("leases", leases::keep).map_err(StartError::Thread)?;

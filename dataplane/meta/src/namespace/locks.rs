@@ -19,6 +19,8 @@ const MAX_LOCKS_PER_NODE: usize = 32_768;
 pub struct Held {
     node: NodeId,
     lock: Lock,
+    /// Its node's session has ended. Until it is unlocked, it stops that node's writes and no one else.
+    lapsed: bool,
 }
 
 impl Held {
@@ -27,7 +29,8 @@ impl Held {
     }
 
     fn blocks(&self, node: NodeId, lock: &Lock) -> bool {
-        self.lock.family == lock.family
+        !self.lapsed
+            && self.lock.family == lock.family
             && !self.shares_owner(node, lock)
             && (self.lock.mode == LockMode::Exclusive || lock.mode == LockMode::Exclusive)
             && self.lock.range.start < lock.range.end
@@ -36,7 +39,7 @@ impl Held {
 
     fn within(&self, bounds: Range<u64>) -> Option<Self> {
         let range = self.lock.range.start.max(bounds.start)..self.lock.range.end.min(bounds.end);
-        (!range.is_empty()).then_some(Self { node: self.node, lock: Lock { range, ..self.lock } })
+        (!range.is_empty()).then_some(Self { lock: Lock { range, ..self.lock }, ..*self })
     }
 }
 
@@ -88,11 +91,14 @@ fn release(txn: &mut Txn, volume: VolumeId, ino: Ino, node: NodeId) -> Result<()
     store(txn, (volume, ino), node, &before, &after)
 }
 
-pub fn release_node(txn: &mut Txn, node: NodeId) -> Result<()> {
+pub fn lapse_all(txn: &mut Txn, node: NodeId) -> Result<()> {
     let files = Key::of_node(Table::LockedFiles, node).all();
     for (mut key, ()) in txn.scan(files, MAX_LOCKS_PER_NODE)? {
         let ino = Ino(key.pop_number()?);
-        release(txn, VolumeId(key.pop_number()?), ino, node)?;
+        let volume = VolumeId(key.pop_number()?);
+        let mut locks = load(txn, volume, ino)?;
+        locks.iter_mut().for_each(|held| held.lapsed |= held.node == node);
+        store(txn, (volume, ino), node, &locks, &locks)?;
     }
     Ok(())
 }
@@ -103,6 +109,13 @@ impl Namespace<'_> {
             release(&mut self.txn, self.volume, ino, held.node)?;
         }
         Ok(())
+    }
+
+    /// Another node may have taken the lock and written since.
+    pub(super) fn require_no_lapsed_lock(&self, node: NodeId, ino: Ino) -> Result<()> {
+        let locks = load(&self.txn, self.volume, ino)?;
+        let lapsed = locks.iter().any(|held| held.node == node && held.lapsed);
+        if lapsed { Err(MetaError::LockLapsed) } else { Ok(()) }
     }
 
     fn locks_on(&mut self, ino: Ino, wanted: &Lock) -> Result<Vec<Held>> {
@@ -123,6 +136,7 @@ impl Namespace<'_> {
         let mut merged = lock.clone();
         let adjoins = |held: &mut Held| {
             held.shares_owner(node, lock)
+                && !held.lapsed
                 && held.lock.mode == lock.mode
                 && (held.lock.range.end == lock.range.start
                     || held.lock.range.start == lock.range.end)
@@ -130,7 +144,7 @@ impl Namespace<'_> {
         for Held { lock: Lock { range, .. }, .. } in after.extract_if(.., adjoins) {
             merged.range = merged.range.start.min(range.start)..merged.range.end.max(range.end);
         }
-        after.push(Held { node, lock: merged });
+        after.push(Held { node, lock: merged, lapsed: false });
         store(&mut self.txn, (self.volume, ino), node, &before, &after)
     }
 

@@ -14,7 +14,9 @@ mod xattr;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use tierline_proto::{Attr, BlockId, Change, Changed, Ino, MetaError, NodeId, Timestamp, VolumeId};
+use tierline_proto::{
+    Attr, BlockId, Change, Changed, Commit, Ino, MetaError, NodeId, SetAttr, Timestamp, VolumeId,
+};
 
 use self::blocks::Block;
 use crate::{Result, database::Txn, key::Key};
@@ -74,6 +76,13 @@ impl<'a> Namespace<'a> {
     }
 
     pub fn apply(&mut self, asker: NodeId, change: &Change) -> Result<()> {
+        if let Change::Commit(Commit { ino, .. })
+        | Change::SetAttr { ino, set: SetAttr { size: Some(_), .. } }
+        | Change::Allocate { ino, .. }
+        | Change::CopyRange { to: ino, .. } = change
+        {
+            self.require_no_lapsed_lock(asker, *ino)?;
+        }
         match change {
             Change::Create { parent, name, node } => self.create(*parent, name.as_ref(), node),
             Change::Link { ino, to } => self.link(*ino, to),

@@ -86,7 +86,7 @@ impl Node {
     }
 
     pub fn end_session(&mut self, mut txn: Txn) -> Result<NodeId> {
-        locks::release_node(&mut txn, self.id)?;
+        locks::lapse_all(&mut txn, self.id)?;
         self.save(txn, Record { session: Session::Ended, ..self.record.clone() })?;
         (self.agent, self.mounts) = Default::default();
         tracing::warn!(node = %self.record.name, "a silent node has lost its session and its locks");

@@ -78,6 +78,9 @@ fn locks_outlive_restarts_and_end_with_their_session() {
         lock(&mut rig, b, write_lock(1, 0..1)).unwrap();
         let again = rig.join("a");
         rig.a = again.ticket;
-        assert_eq!((again.resumed, again.ticket.node, own(&mut rig)), (false, a.node, vec![]));
+        assert_eq!((again.resumed, again.ticket.node), (false, a.node));
+        assert_eq!(rig.change(set_size(ROOT, 0)).map(drop), Err(MetaError::LockLapsed));
+        rig.change(Change::Unlock { ino: ROOT, lock: write_lock(1, 0..1) }).unwrap();
+        assert_eq!(own(&mut rig), []);
     }
 }

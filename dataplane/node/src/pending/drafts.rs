@@ -48,7 +48,7 @@ impl From<Sealed> for Unsent {
     }
 }
 
-type Outcome = Result<BlockInfo, (Unsent, Error)>;
+type Outcome = Result<BlockInfo, (Box<Unsent>, Error)>;
 
 pub struct Drafts {
     blocks: Arc<Blocks>,
@@ -244,7 +244,7 @@ impl Drafts {
                 Ok(())
             }
             Err((unsent, error)) => {
-                self.unsent.push(unsent);
+                self.unsent.push(*unsent);
                 Err(error)
             }
         }
@@ -259,5 +259,5 @@ fn send(blocks: &Blocks, journal: &WriteJournal, mut unsent: Unsent, spec: &Volu
         blocks.release_spool(&info)?;
         Ok(info)
     });
-    stored.map_err(|error| (unsent, error))
+    stored.map_err(|error| (Box::new(unsent), error))
 }

@@ -20,6 +20,8 @@ pub enum Record {
     Cut(u64),
     /// The last append of a batch that has been committed.
     Appended(RequestId),
+    /// The batch, as it is now, is about to go to the meta server.
+    Sending,
 }
 
 /// Shared with the threads that copy the file's blocks.

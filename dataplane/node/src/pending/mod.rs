@@ -35,6 +35,8 @@ struct Batch {
     writes: usize,
     /// A commit may have been applied, so the batch must be committed as it is.
     frozen: bool,
+    /// All that had to come before its commit is done.
+    sending: bool,
 }
 
 /// How the pending writes change what `stat` shows.
@@ -43,6 +45,14 @@ pub struct Unpublished {
     pub end: u64,
     pub bytes: u64,
     pub mtime: Timestamp,
+    append: bool,
+}
+
+impl Unpublished {
+    /// Whether these are appends that will not land where they lie now, in a file of this size.
+    pub fn is_displaced(&self, committed_size: u64) -> bool {
+        self.append && self.end - self.bytes != committed_size
+    }
 }
 
 pub struct Pending {
@@ -98,14 +108,16 @@ impl Pending {
         match (record, &mut self.batch) {
             (Record::Begin { commit, append }, batch) => {
                 let (extents, mtime) = (ExtentMap::default(), Timestamp::default());
-                *batch = Some(Batch { commit, append, extents, mtime, writes: 0, frozen: false });
+                let (writes, frozen, sending) = Default::default();
+                *batch = Some(Batch { commit, append, extents, mtime, writes, frozen, sending });
             }
             (Record::Wrote { extents, at, append }, Some(batch)) => {
                 extents.into_iter().filter(Extent::is_valid).for_each(|e| batch.extents.insert(e));
-                (batch.mtime, batch.writes) = (at, batch.writes + 1);
+                (batch.mtime, batch.writes, batch.sending) = (at, batch.writes + 1, false);
                 self.last_append = append.or(self.last_append);
             }
             (Record::Cut(from), Some(batch)) => batch.extents.remove(from..u64::MAX),
+            (Record::Sending, Some(batch)) => batch.sending = true,
             (Record::Appended(id), _) => self.last_append = Some(id),
             _ => {}
         }
@@ -133,8 +145,8 @@ impl Pending {
     }
 
     pub fn unpublished(&self) -> Option<Unpublished> {
-        let Batch { extents, mtime, .. } = self.batch.as_ref()?;
-        Some(Unpublished { end: extents.end()?, bytes: extents.bytes(), mtime: *mtime })
+        let &Batch { ref extents, mtime, append, .. } = self.batch.as_ref()?;
+        Some(Unpublished { end: extents.end()?, bytes: extents.bytes(), mtime, append })
     }
 
     pub fn extents_within(&self, range: Range<u64>) -> Vec<Extent> {
@@ -234,9 +246,18 @@ impl Pending {
         Ok(Some((batch.commit, Commit { ino, extents, blocks: self.drafts.stored(), mode })))
     }
 
+    /// Whether its commit may have been applied already.
+    pub fn is_sending(&self) -> bool {
+        self.batch.as_ref().is_some_and(|batch| batch.sending)
+    }
+
+    pub fn note_sending(&mut self) -> Result<()> {
+        self.log(Record::Sending)
+    }
+
     /// The commit was refused, and so is known not to have been applied.
     pub fn thaw(&mut self) {
-        self.batch.iter_mut().for_each(|batch| batch.frozen = false);
+        self.batch.iter_mut().for_each(|batch| (batch.frozen, batch.sending) = (false, false));
     }
 
     pub fn committed(&mut self) -> Result<()> {

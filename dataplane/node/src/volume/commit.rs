@@ -78,8 +78,12 @@ impl Volume {
             return pending.committed();
         }
         let used = blocks_in_use(&commit);
-        let before = self.committed_attr(file.ino)?;
-        self.blocks().persist(&needed_by_older_bytes(&commit, &used, &before), &spec)?;
+        // Once it may have been applied, its blocks may have been overwritten and freed.
+        if !pending.is_sending() {
+            let before = self.committed_attr(file.ino)?;
+            self.blocks().persist(&needed_by_older_bytes(&commit, &used, &before), &spec)?;
+            pending.note_sending()?;
+        }
         let facts = |changed: &Changed| whole_map(&commit, changed).into_iter().collect();
         let changed =
             self.change(id, &Change::Commit(commit.clone()), facts).inspect_err(|error| {
@@ -160,6 +164,12 @@ impl Volume {
 
     /// On return, the file's bytes and its name survive a power cut.
     pub fn fsync(&self, ino: Ino) -> Result<()> {
+        self.persist_contents(ino)?;
+        self.session().call(|_| Request::Sync).map(drop)
+    }
+
+    /// On return, the bytes are on NVMe. The metadata follows before any later change's does.
+    pub(super) fn persist_contents(&self, ino: Ino) -> Result<()> {
         self.flush(ino)?;
         let mut attr = self.committed_attr(ino)?;
         while attr.kind == FileKind::File
@@ -173,7 +183,7 @@ impl Volume {
                 return Err(error);
             }
         }
-        self.session().call(|_| Request::Sync).map(drop)
+        Ok(())
     }
 
     fn persist(&self, ino: Ino, data_version: u64) -> Result<()> {

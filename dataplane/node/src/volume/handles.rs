@@ -17,6 +17,7 @@ pub struct Handles {
     pub file: Arc<OpenFile>,
     all: usize,
     writable: usize,
+    _counted: Arc<()>,
 }
 
 impl Handles {
@@ -56,7 +57,8 @@ impl Volume {
         let handles = files.entry(ino).or_insert_with(|| {
             let journal = self.journals().join(ino.0.to_string());
             let pending = Pending::new(self.id(), self.blocks().clone(), journal);
-            Handles { file: Arc::new(OpenFile::new(ino, pending)), all: 0, writable: 0 }
+            let file = Arc::new(OpenFile::new(ino, pending));
+            Handles { file, all: 0, writable: 0, _counted: self.0.services.open_files.clone() }
         });
         handles.all += all;
         handles.writable += writable;
@@ -64,7 +66,7 @@ impl Volume {
     }
 
     pub fn open(&self, ino: Ino, writable: bool) -> Result<Attr> {
-        if self.0.files.lock().len() >= MAX_OPEN_FILES {
+        if Arc::strong_count(&self.0.services.open_files) > MAX_OPEN_FILES {
             return Err(Error::TooManyOpen);
         }
         // Counted first: if the file still exists after that, a heartbeat lists it in time.

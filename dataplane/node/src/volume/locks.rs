@@ -61,10 +61,25 @@ impl Volume {
     /// The lock is released even if the writes under it cannot be published.
     pub fn unlock(&self, id: RequestId, ino: Ino, lock: Lock) -> Result<()> {
         let flushed = self.flush(ino);
+        if matches!(flushed, Err(Error::Meta(MetaError::LockLapsed))) {
+            self.abandon_writes(ino)?;
+        }
         match self.plain_change(id, &Change::Unlock { ino, lock }) {
             Ok(_) | Err(Error::Meta(MetaError::Stale | MetaError::NoVolume)) => flushed,
-            Err(error) => Err(error),
+            Err(error) => {
+                self.0.unlock_failed.store(true, Ordering::Release);
+                Err(error)
+            }
         }
+    }
+
+    /// Without the lapsed lock to stop them, they would land on what its next holder wrote.
+    fn abandon_writes(&self, ino: Ino) -> Result<()> {
+        let file = self.file(ino)?;
+        self.after_commit(ino, Some(0), || Ok(()))?;
+        file.distrust_cache();
+        self.revoke(ino);
+        Ok(())
     }
 
     pub fn test_lock(&self, ino: Ino, lock: Lock) -> Result<Option<Lock>> {

@@ -51,6 +51,8 @@ pub(crate) struct Services {
     pub blocks: Arc<Blocks>,
     pub chores: Workers,
     pub passthrough: PassthroughCounters,
+    /// Each open file, of any volume, has a clone. One heartbeat must list them all.
+    pub open_files: Arc<()>,
 }
 
 impl Services {
@@ -80,6 +82,8 @@ struct Shared {
     /// Whether the meta server may have locks of this node's, so that a mount with none ends
     /// without asking.
     has_locked: AtomicBool,
+    /// A closed file may still be locked.
+    unlock_failed: AtomicBool,
 }
 
 /// The calls that change something take a [`tierline_proto::RequestId`], and apply once however
@@ -97,6 +101,7 @@ impl Volume {
             mount: RwLock::new(Mount::Awaited { since: Instant::now() }),
             files: Mutex::default(),
             has_locked: AtomicBool::new(false),
+            unlock_failed: AtomicBool::new(false),
         }));
         volume.load_locks()?;
         Ok(volume)

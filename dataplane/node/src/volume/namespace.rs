@@ -37,6 +37,12 @@ impl Volume {
         // In this order, a commit in between leaves the size right.
         let unpublished = self.file(ino).ok().and_then(|file| *file.unpublished.lock());
         let mut attr = self.committed_attr(ino)?;
+        if unpublished.is_some_and(|appended| appended.is_displaced(attr.size)) {
+            match self.flush(ino) {
+                Ok(()) => attr = self.committed_attr(ino)?,
+                Err(error) => tracing::debug!(ino = ino.0, "its writer will be told: {error}"),
+            }
+        }
         if let Some(unpublished) = unpublished {
             attr.size = attr.size.max(unpublished.end);
             attr.allocated = attr.size.min(attr.allocated + unpublished.bytes);
@@ -106,9 +112,17 @@ impl Volume {
     }
 
     pub fn rename(&self, id: RequestId, from: Place, to: Place, mode: RenameMode) -> Result<()> {
+        let source = self.resolve(from.parent, &from.name)?;
+        let target = self.resolve(to.parent, &to.name)?;
         // A file that is renamed into place before it is closed must not be seen there in part.
-        if let Some(ino) = self.resolve(from.parent, &from.name)? {
-            self.flush(ino)?;
+        let moved_back = target.filter(|_| mode == RenameMode::Exchange);
+        source.into_iter().chain(moved_back).try_for_each(|ino| self.flush(ino))?;
+        if let (Some(source), Some(target)) = (source, target)
+            && mode == RenameMode::Replace
+            && self.has_bytes(target)?
+        {
+            // Those may be durable, and a power cut must leave one version or the other.
+            self.persist_contents(source)?;
         }
         let change = Change::Rename { from: from.clone(), to: to.clone(), mode };
         let changed = self.change(id, &change, |_| Vec::new());
@@ -116,6 +130,13 @@ impl Volume {
         self.forget(from.parent);
         self.forget(to.parent);
         changed.map(drop)
+    }
+
+    fn has_bytes(&self, ino: Ino) -> Result<bool> {
+        match self.committed_attr(ino) {
+            Err(Error::Meta(MetaError::Stale)) => Ok(false),
+            attr => Ok(attr?.allocated > 0),
+        }
     }
 
     pub fn set_attr(&self, id: RequestId, ino: Ino, set: SetAttr) -> Result<Found> {

@@ -10,8 +10,9 @@ use tierline_proto::{BlockInfo, Ino};
 use super::read_ahead::ReadAhead;
 use crate::pending::{Pending, Unpublished};
 
-/// No file has this version.
+/// No file has these versions.
 const UNKNOWN: u64 = u64::MAX;
+const ABANDONED: u64 = u64::MAX - 1;
 
 pub struct OpenFile {
     pub ino: Ino,
@@ -78,6 +79,11 @@ impl OpenFile {
 
     pub fn is_cached_at(&self, data_version: u64) -> bool {
         self.cached_version.load(Ordering::Acquire) == data_version
+    }
+
+    /// The kernel may have bytes that no version has.
+    pub fn distrust_cache(&self) {
+        self.move_cache_to(ABANDONED);
     }
 
     /// The kernel has dropped all that it had cached before this version.

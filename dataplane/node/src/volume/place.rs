@@ -15,6 +15,8 @@ const FETCHES_IN_FLIGHT: usize = 4;
 /// Past this many extents, the rest of a range is left to an ordinary read.
 const MAX_EXTENTS: usize = 256;
 
+type Remote = (Extent, BlockInfo);
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Placed {
     /// How much of the range lies before the file's end.
@@ -77,11 +79,7 @@ impl Volume {
     }
 
     /// `wanted`, cut to the file, and its extents whose blocks this node lacks.
-    fn remote_extents(
-        &self,
-        ino: Ino,
-        wanted: Range<u64>,
-    ) -> Result<(Range<u64>, Vec<(Extent, BlockInfo)>)> {
+    fn remote_extents(&self, ino: Ino, wanted: Range<u64>) -> Result<(Range<u64>, Vec<Remote>)> {
         // Pending writes lie in no block that a peer could send.
         if self.file(ino)?.has_unpublished() {
             self.flush(ino)?;

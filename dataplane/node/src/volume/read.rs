@@ -79,9 +79,15 @@ impl Volume {
             );
         }
         self.with_pending(file, |pending| {
-            if pending.is_appending() {
-                // Only the commit decides where appended bytes lie.
-                self.commit(file, pending)?;
+            // Only the commit decides where appended bytes lie.
+            if pending.is_appending()
+                && let Err(error) = self.commit(file, pending)
+            {
+                let size = self.committed_attr(file.ino)?.size;
+                if pending.unpublished().is_some_and(|appended| appended.is_displaced(size)) {
+                    return Err(error);
+                }
+                tracing::debug!(ino = file.ino.0, "its writer will be told: {error}");
             }
             let pending_end = pending.unpublished().map_or(0, |unpublished| unpublished.end);
             let Attr { size, data_version, .. } = self.committed_attr(file.ino)?;

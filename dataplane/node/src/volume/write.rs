@@ -140,7 +140,7 @@ impl Volume {
         let ((from, from_offset), (to, to_offset)) = (from, to);
         if to_offset < self.attr(to)?.attr.size {
             // The bytes that it replaces may be durable, so these must be first.
-            self.fsync(from)?;
+            self.persist_contents(from)?;
         }
         let change = Change::CopyRange { from, from_offset, to, to_offset, len };
         Ok(self.after_commit(to, None, || self.plain_change(id, &change))?.copied)

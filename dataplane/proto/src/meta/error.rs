@@ -52,6 +52,8 @@ pub enum MetaError {
          state folder back, or erase this node's state to start afresh"
     )]
     OtherDatabase,
+    #[error("this node's lock on the file lapsed while it was silent; unlock it and lock it again")]
+    LockLapsed,
 }
 
 impl MetaError {
@@ -77,7 +79,8 @@ impl MetaError {
             | Self::Rejoin
             | Self::Unavailable
             | Self::Store(_)
-            | Self::OtherDatabase => libc::EIO,
+            | Self::OtherDatabase
+            | Self::LockLapsed => libc::EIO,
         }
     }
 }

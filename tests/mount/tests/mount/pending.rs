@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::thread;
 
 use crate::harness::*;
 
@@ -76,5 +77,77 @@ fn pending_overwrites_of_one_file_leave_room_for_another() {
         close(file);
         assert_noise(&old, 5, 8 * MIB);
         assert_noise(&new, 6, 12 * MIB);
+    });
+}
+
+#[test]
+fn a_node_sees_its_own_append_after_another_nodes() {
+    on_two_nodes(|_, a, b| {
+        fs::write(a.join("log"), "0").unwrap();
+        let mut log = open_append(a.join("log"));
+        log.write_all(b"a").unwrap();
+        open_append(b.join("log")).write_all(b"bbb").unwrap();
+        assert_eq!(fs::metadata(a.join("log")).unwrap().len(), 5);
+        assert!(["0bbba", "0abbb"].contains(&&*text(a.join("log"))));
+    });
+}
+
+#[test]
+fn an_append_that_finds_no_room_fails_its_writer_and_no_reader() {
+    Cluster::run(2, &format!("{SMALL} --replicas 2"), |cluster| {
+        let (a, b) = (&cluster.mounts[0], &cluster.mounts[1]);
+        write_noise(a.join("log"), 1, 8 * MIB);
+        write_noise(b.join("ballast"), 2, 8 * MIB);
+        let mut log = open_append(a.join("log"));
+        log.write_all(&noise(1, 8 * MIB..9 * MIB)).unwrap();
+        // Copies take quota and no room, and the other node knows nothing of the append.
+        for copy in 0..6 {
+            fs::copy(b.join("ballast"), b.join(copy.to_string())).unwrap();
+        }
+        assert_eq!(errno(log.sync_all()), Errno::NOSPC);
+
+        assert_noise(a.join("log"), 1, 9 * MIB);
+        close(File::open(a.join("log")).unwrap());
+        fs::remove_file(b.join("0")).unwrap();
+        close(log);
+        assert_noise(b.join("log"), 1, 9 * MIB);
+    });
+}
+
+#[test]
+fn a_commit_is_repeated_even_if_its_bytes_have_been_overwritten_since() {
+    Cluster::run(3, &format!("{SMALL} --replicas 1"), |cluster| {
+        let [a, b, c] = [0, 1, 2].map(|node| cluster.mounts[node].join("file"));
+        let mut file = File::create(&a).unwrap();
+        // The third node's lease holds the reply back, once the commit has been applied.
+        fs::metadata(&c).unwrap();
+        signal(cluster.pid(Part::Node(2)), libc::SIGSTOP);
+        file.write_all(b"first").unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| close(file));
+            eventually("the commit is applied", || fs::metadata(&b).unwrap().len() == 5);
+            signal(cluster.pid(Part::Node(0)), libc::SIGSTOP);
+            let other = open_rw(&b);
+            other.write_all_at(b"later", 0).unwrap();
+            other.sync_all().unwrap();
+            cluster.restart(Part::Node(0), libc::SIGKILL);
+        });
+        signal(cluster.pid(Part::Node(2)), libc::SIGCONT);
+        assert_eq!(text(&a), "later");
+    });
+}
+
+#[test]
+fn a_power_cut_after_a_rename_over_a_synced_file_leaves_a_whole_version() {
+    Cluster::run(1, SMALL, |cluster| {
+        let [path, next] = ["checkpoint", "next"].map(|name| cluster.mounts[0].join(name));
+        write_noise(&path, 1, 5 * MIB);
+        File::open(&path).unwrap().sync_all().unwrap();
+        write_noise(&next, 2, 5 * MIB);
+        fs::rename(&next, &path).unwrap();
+        cluster.kill_everything();
+        cluster.lose_memory();
+        cluster.start();
+        assert_noise(&path, 2, 5 * MIB);
     });
 }
