@@ -21,6 +21,10 @@ class Held(NamedTuple):
     nodes: tuple[Node, ...]
 
 
+def _name(path: Path) -> str:
+    return os.fspath(path)
+
+
 def plan_shards(
     paths: Iterable[P], nodes: Sequence[str | None], *, drop_last: bool = True
 ) -> list[list[P]]:
@@ -33,7 +37,7 @@ def plan_shards(
     paths, nodes = listed(paths), listed(nodes)
     if not nodes:
         raise ValueError("nodes is empty; give one node's name for each rank")
-    mentions = Counter(os.fspath(path) for path in paths)
+    mentions = Counter(map(_name, paths))
     if twice := [path for path, count in mentions.items() if count > 1]:
         raise ValueError(f"{twice[0]} is listed twice, so the lists could not be disjoint")
     each, spare = divmod(len(paths), len(nodes))

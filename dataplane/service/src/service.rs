@@ -102,7 +102,7 @@ impl MountService {
     /// Hangs up on every client, after the unmount or before the agent stops.
     pub fn close(&self) {
         for socket in self.sockets.lock().take().into_iter().flat_map(HashMap::into_values) {
-            // A read that is under way is still answered: until then, its buffer is being written.
+            // A read that is under way ends first: until then, its buffer is being written.
             if let Err(error) = rustix::net::shutdown(socket, rustix::net::Shutdown::Read) {
                 tracing::debug!(%error, "a client had already gone");
             }

@@ -47,6 +47,10 @@ impl Session {
                 let (reply, descriptor) = self
                     .handle(request, descriptor)
                     .unwrap_or_else(|refusal| (Reply::Refused(refusal), None));
+                // The stop may have spoilt the reply. With none, the client asks the next agent.
+                if self.mount.is_closed() {
+                    return Err(io::Error::other("the mount is no longer served here"));
+                }
                 channel.send(&reply, descriptor.as_ref().map(AsFd::as_fd))
             });
             if let Err(error) = answered {

@@ -294,6 +294,20 @@ fn a_meta_server_that_starts_without_its_disk_is_refused_and_costs_nothing() {
         };
         fs::create_dir(&away).unwrap();
         swap_state(&away);
+        eventually("the new cluster is refused", || cluster.log().contains(", not to "));
+        swap_state(&away);
+
+        // On Kubernetes the empty server is given the right cluster id.
+        let log = cluster.log();
+        let id = &log.split_once(", not to ").unwrap().1[..32];
+        let (away, made) = (cluster.root().join("empty"), cluster.root().join("meta.log"));
+        let mut meta = tierline();
+        meta.args(["meta", "--listen", "127.0.0.1:0", "--cluster-id", id, "--state"]).arg(&away);
+        let mut meta = logged(meta.arg("--key-file").arg(cluster.root().join("state/key")), &made);
+        eventually("the empty database is made", || text(&made).contains("ready"));
+        signal(meta.id(), SIGTERM);
+        assert!(meta.wait().unwrap().success());
+        swap_state(&away);
         let refusals = || cluster.log().matches("its database is not the one").count();
         eventually("both agents are refused", || refusals() >= 2);
         let before = refusals();
