@@ -83,12 +83,15 @@ def compare_batches(size: int, count: int, volume: Path, memory: Path) -> bool:
         batches = [paths[at : at + BATCH_FILES] for at in range(0, count, BATCH_FILES)]
         return lambda: sum(data[0] + data[-1] for batch in batches for data in read(batch))
 
-    return compare(
+    is_met = compare(
         f"read_batch of {count} files of {size >> 10} KiB; open, read, close on tmpfs",
         epoch(volume, tierline.read_batch),
         epoch(memory, lambda batch: [read_one(path) for path in batch]),
         target=1,
     )
+    # Else these files would keep the descriptors that the agent has for the next ones.
+    shutil.rmtree(volume / str(size))
+    return is_met
 
 
 def settle(path: Path) -> None:
