@@ -265,8 +265,8 @@ impl Filesystem for Front {
         serve!(self, reply, self.0.release(fh.0), () => reply.ok());
     }
 
-    fn fsync(&self, _: &Request, node: INodeNo, _: FileHandle, _data: bool, reply: ReplyEmpty) {
-        serve!(self, reply, self.0.volume.fsync(ino(node))?, () => reply.ok());
+    fn fsync(&self, _: &Request, node: INodeNo, fh: FileHandle, _data: bool, reply: ReplyEmpty) {
+        serve!(self, reply, self.0.fsync(ino(node), fh.0)?, () => reply.ok());
     }
 
     fn opendir(&self, req: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {

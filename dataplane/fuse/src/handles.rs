@@ -8,6 +8,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tierline_proto::Ino;
 use tierline_store::{Journal, StoreError};
 
+use crate::failure::Failure;
 use crate::table::{Record, Table};
 
 /// A journal may grow to this, or to twice its live records, before it is rewritten.
@@ -30,6 +31,8 @@ pub struct Ledger {
     closing: HashMap<u64, Instant>,
     /// Those among them whose FLUSH failed.
     refused: HashSet<u64>,
+    /// Handles whose writes were dropped, and that have yet to hear of it.
+    bereft: HashSet<u64>,
 }
 
 impl Handles {
@@ -51,8 +54,8 @@ impl Handles {
             orphans.remove(&backing.id);
         }
         let compact_at = SMALL_JOURNAL_BYTES;
-        let (closing, refused) = Default::default();
-        let ledger = Mutex::new(Ledger { table, journal, compact_at, closing, refused });
+        let (closing, refused, bereft) = Default::default();
+        let ledger = Mutex::new(Ledger { table, journal, compact_at, closing, refused, bereft });
         Ok((Self { ledger, released: Condvar::new() }, orphans))
     }
 
@@ -72,6 +75,17 @@ impl Handles {
         }
     }
 
+    pub fn note_writes_dropped(&self, ino: Ino) {
+        let Ledger { table, bereft, .. } = &mut *self.lock();
+        let writes = |fh: &u64| table.get(*fh).is_some_and(|handle| handle.writable);
+        bereft.extend(table.ordinary_handles(ino).filter(writes));
+    }
+
+    /// Fails once after the handle's writes were dropped.
+    pub fn report_dropped_writes(&self, fh: u64) -> Result<(), Failure> {
+        if self.lock().bereft.remove(&fh) { Err(Failure(libc::EIO)) } else { Ok(()) }
+    }
+
     pub fn note_releasing(&self, fh: u64) {
         self.lock().expect_release(fh, RELEASE_ENDS_WITHIN);
     }
@@ -86,6 +100,7 @@ impl Handles {
         }
         ledger.closing.remove(&fh);
         ledger.refused.remove(&fh);
+        ledger.bereft.remove(&fh);
         self.released.notify_all();
         let unused = ledger.table.backing(handle.node).is_none();
         handle.mode.backing().filter(|_| unused).map(|backing| backing.id)

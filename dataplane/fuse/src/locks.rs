@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use fuser::{Errno, ReplyEmpty};
 use parking_lot::{Condvar, Mutex};
-use tierline_proto::{Ino, Lock, LockFamily, LockMode};
+use tierline_node::Error;
+use tierline_proto::{Ino, Lock, LockFamily, LockMode, MetaError};
 
 use crate::failure::{Failure, Result};
 use crate::mount::Mount;
@@ -191,6 +192,9 @@ impl Mount {
             return Ok(());
         }
         let unlocked = self.volume.unlock(self.fresh_id(), ino, lock);
+        if matches!(unlocked, Err(Error::Meta(MetaError::LockLapsed))) {
+            self.handles.note_writes_dropped(ino);
+        }
         self.waiters.wake(ino);
         Ok(unlocked?)
     }

@@ -147,8 +147,14 @@ impl Mount {
             let handle = self.handles.lock().table.get(fh);
             handle.inspect(|handle| self.cache.forget(handle.node));
         }
+        let dropped = self.handles.report_dropped_writes(fh);
         flushed?;
-        unlocked
+        unlocked.and(dropped)
+    }
+
+    pub fn fsync(&self, ino: Ino, fh: u64) -> Result<()> {
+        self.volume.fsync(ino)?;
+        self.handles.report_dropped_writes(fh)
     }
 
     /// Comes once, and nobody hears its result.

@@ -141,7 +141,14 @@ impl Machine {
             Request::Change { ticket, volume, id, change } => {
                 self.change(*ticket, *volume, *id, change, now)?
             }
-            Request::Sync => Step::AfterSync(Reply::Done),
+            Request::Sync(ticket) => {
+                self.nodes.hear(*ticket, now.instant)?;
+                Step::AfterSync(Reply::Done)
+            }
+            Request::Describe { ticket, volume } => {
+                self.nodes.hear(*ticket, now.instant)?;
+                Step::Reply(self.describe(*volume)?)
+            }
         })
     }
 

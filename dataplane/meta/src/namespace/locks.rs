@@ -129,6 +129,10 @@ impl Namespace<'_> {
 
     pub(super) fn lock(&mut self, node: NodeId, ino: Ino, lock: &Lock) -> Result<()> {
         let before = self.locks_on(ino, lock)?;
+        // Its owner may act on what it read under the old lock, so it must unlock first.
+        if before.iter().any(|held| held.lapsed && held.shares_owner(node, lock)) {
+            return Err(MetaError::LockLapsed);
+        }
         if before.iter().any(|held| held.blocks(node, lock)) {
             return Err(MetaError::WouldBlock);
         }
@@ -136,7 +140,6 @@ impl Namespace<'_> {
         let mut merged = lock.clone();
         let adjoins = |held: &mut Held| {
             held.shares_owner(node, lock)
-                && !held.lapsed
                 && held.lock.mode == lock.mode
                 && (held.lock.range.end == lock.range.start
                     || held.lock.range.start == lock.range.end)

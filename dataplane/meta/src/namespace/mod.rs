@@ -102,7 +102,12 @@ impl<'a> Namespace<'a> {
                 self.copy_range((*from, *from_offset), (*to, *to_offset), *len)
             }
             Change::Lock { ino, lock } => self.lock(asker, *ino, lock),
-            Change::Unlock { ino, lock } => self.unlock(asker, *ino, lock),
+            Change::Unlock { ino, lock, unpublished } => {
+                if *unpublished {
+                    self.require_no_lapsed_lock(asker, *ino)?;
+                }
+                self.unlock(asker, *ino, lock)
+            }
         }
     }
 

@@ -25,8 +25,10 @@ fn one_owners_ranges_split_and_merge() {
     assert_eq!(own(&mut rig), [(0, 40, Exclusive), (40, 60, Shared), (60, 100, Exclusive)]);
     lock(&mut rig, a, write_lock(1, 30..60)).unwrap();
     assert_eq!(own(&mut rig), [(0, 100, Exclusive)]);
-    rig.change(Change::Unlock { ino: ROOT, lock: write_lock(1, 10..20) }).unwrap();
-    rig.change(Change::Unlock { ino: ROOT, lock: write_lock(2, 0..u64::MAX) }).unwrap();
+    rig.change(Change::Unlock { ino: ROOT, lock: write_lock(1, 10..20), unpublished: true })
+        .unwrap();
+    rig.change(Change::Unlock { ino: ROOT, lock: write_lock(2, 0..u64::MAX), unpublished: false })
+        .unwrap();
     assert_eq!(own(&mut rig), [(0, 10, Exclusive), (20, 100, Exclusive)]);
 }
 
@@ -80,7 +82,11 @@ fn locks_outlive_restarts_and_end_with_their_session() {
         rig.a = again.ticket;
         assert_eq!((again.resumed, again.ticket.node), (false, a.node));
         assert_eq!(rig.change(set_size(ROOT, 0)).map(drop), Err(MetaError::LockLapsed));
-        rig.change(Change::Unlock { ino: ROOT, lock: write_lock(1, 0..1) }).unwrap();
+        assert_eq!(lock(&mut rig, again.ticket, write_lock(1, 5..6)), Err(MetaError::LockLapsed));
+        let unlock =
+            |unpublished| Change::Unlock { ino: ROOT, lock: write_lock(1, 0..1), unpublished };
+        assert_eq!(rig.change(unlock(true)).map(drop), Err(MetaError::LockLapsed));
+        rig.change(unlock(false)).unwrap();
         assert_eq!(own(&mut rig), []);
     }
 }

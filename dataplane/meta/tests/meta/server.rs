@@ -190,7 +190,7 @@ fn garbage_silence_and_wrong_keys_are_dropped_and_harm_nobody() {
         stream.write_all(bytes).unwrap();
         stream
     };
-    let mut damaged = frame::encode(&Request::Sync).unwrap();
+    let mut damaged = frame::encode(&Request::ListNodes).unwrap();
     damaged[frame::HEADER_BYTES] ^= 1;
     let streams = [
         connect(false, b""),

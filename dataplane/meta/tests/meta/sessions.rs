@@ -66,3 +66,12 @@ fn a_session_ends_after_silence_but_not_because_the_server_was_frozen() {
     rig.wait(SESSION_TIMEOUT);
     assert_eq!(rig.query(Query::Attr(ROOT)), Err(MetaError::Rejoin));
 }
+
+#[test]
+fn another_database_answers_no_request_of_an_agent() {
+    let (own, mut other) = (Rig::new(), Rig::new());
+    let (ticket, volume) = (own.a, own.volume);
+    for request in [Request::Sync(ticket), Request::Describe { ticket, volume }] {
+        assert_eq!(other.call(request).map(drop), Err(MetaError::Rejoin));
+    }
+}

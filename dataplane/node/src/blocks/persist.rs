@@ -19,6 +19,13 @@ struct Failure {
     may_pass: bool,
 }
 
+/// A holder that is stopping counts as down, but answers until it has written everything back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Whom {
+    Up,
+    All,
+}
+
 impl Blocks {
     /// Waits for every holder that is up. Succeeds if each block is then durable on as many nodes
     /// as the volume requires.
@@ -37,9 +44,9 @@ impl Blocks {
         for block in blocks {
             block.holders.iter().for_each(|node| shares.entry(*node).or_default().push(block.id));
         }
-        let mut patience = Patience::new();
+        let (mut patience, mut whom) = (Patience::new(), Whom::Up);
         loop {
-            let failures = self.ask_holders(&shares);
+            let failures = self.ask_holders(&shares, whom);
             shares.retain(|node, _| failures.contains_key(node));
             let short = blocks.iter().find(|block| {
                 let done = block.holders.iter().filter(|node| !failures.contains_key(node));
@@ -53,6 +60,7 @@ impl Blocks {
                 _ => None,
             };
             if limit.is_some_and(|limit| patience.wait(limit)) {
+                whom = if short.is_some() { Whom::All } else { Whom::Up };
                 continue;
             }
             let reasons: Vec<_> = failures.values().map(|failure| &*failure.reason).collect();
@@ -73,9 +81,13 @@ impl Blocks {
         }
     }
 
-    fn ask_holders(&self, shares: &BTreeMap<NodeId, Vec<BlockId>>) -> BTreeMap<NodeId, Failure> {
+    fn ask_holders(
+        &self,
+        shares: &BTreeMap<NodeId, Vec<BlockId>>,
+        whom: Whom,
+    ) -> BTreeMap<NodeId, Failure> {
         let ask = |(node, blocks): (&NodeId, &Vec<BlockId>)| {
-            self.ask_holder(*node, blocks).err().map(|failure| (*node, failure))
+            self.ask_holder(*node, blocks, whom).err().map(|failure| (*node, failure))
         };
         let mut failures = BTreeMap::new();
         for group in shares.iter().collect::<Vec<_>>().chunks(HOLDERS_AT_ONCE) {
@@ -94,7 +106,7 @@ impl Blocks {
         failures
     }
 
-    fn ask_holder(&self, node: NodeId, blocks: &[BlockId]) -> Result<(), Failure> {
+    fn ask_holder(&self, node: NodeId, blocks: &[BlockId], whom: Whom) -> Result<(), Failure> {
         if node == self.node() {
             let failed = |error| Failure {
                 may_pass: !matches!(error, StoreError::Missing | StoreError::Damaged),
@@ -102,7 +114,7 @@ impl Blocks {
             };
             return self.store.persist(blocks).map_err(failed);
         }
-        let Some(peer) = self.members.get(node).filter(|peer| peer.up) else {
+        let Some(peer) = self.members.get(node).filter(|peer| peer.up || whom == Whom::All) else {
             return Err(Failure {
                 reason: format!("node number {} is down", node.0),
                 may_pass: true,

@@ -60,7 +60,7 @@ impl Volume {
             Mount::Awaited { .. } | Mount::Resuming(_) => return,
             Mount::Serving(_) | Mount::Absent => drop(mount),
         }
-        if let Err(error) = when_due(&self.0.unlock_failed, || self.release_unheld_locks()) {
+        if let Err(error) = when_due(&self.0.unlock_failed, || self.retry_unlocks()) {
             tracing::warn!(volume = %self.id(), "cannot release closed files' locks: {error}");
         }
         let due = self.open_files(|handles| {

@@ -165,7 +165,7 @@ impl Volume {
     /// On return, the file's bytes and its name survive a power cut.
     pub fn fsync(&self, ino: Ino) -> Result<()> {
         self.persist_contents(ino)?;
-        self.session().call(|_| Request::Sync).map(drop)
+        self.session().call(Request::Sync).map(drop)
     }
 
     /// On return, the bytes are on NVMe. The metadata follows before any later change's does.

@@ -20,6 +20,13 @@ impl Volume {
         answer!(self.query(&Query::OwnLocks)?.1, Locks)
     }
 
+    /// The lock that an unlock left behind can be told from others only once its file is closed.
+    pub(super) fn retry_unlocks(&self) -> Result<()> {
+        self.release_unheld_locks()?;
+        self.0.unlock_failed.fetch_or(!self.own_locks()?.is_empty(), Ordering::AcqRel);
+        Ok(())
+    }
+
     /// Releases the locks on files that are not open: they belonged to a mount that is gone.
     pub(super) fn release_unheld_locks(&self) -> Result<()> {
         if !self.0.has_locked.load(Ordering::Acquire) {
@@ -58,13 +65,21 @@ impl Volume {
         self.refresh(&*self.file(ino)?)
     }
 
-    /// The lock is released even if the writes under it cannot be published.
+    /// The lock is released even if the writes under it cannot be published. After
+    /// [`MetaError::LockLapsed`] they are gone, whichever handle made them.
     pub fn unlock(&self, id: RequestId, ino: Ino, lock: Lock) -> Result<()> {
-        let flushed = self.flush(ino);
-        if matches!(flushed, Err(Error::Meta(MetaError::LockLapsed))) {
-            self.abandon_writes(ino)?;
+        let unlock = |id, unpublished| {
+            self.plain_change(id, &Change::Unlock { ino, lock: lock.clone(), unpublished })
+        };
+        let mut flushed = self.flush(ino);
+        let mut unlocked = unlock(id, flushed.is_err());
+        if matches!(unlocked, Err(Error::Meta(MetaError::LockLapsed))) {
+            flushed = Err(MetaError::LockLapsed.into());
+            unlocked = self
+                .abandon_writes(ino)
+                .and_then(|()| unlock(self.session().next_request(), false));
         }
-        match self.plain_change(id, &Change::Unlock { ino, lock }) {
+        match unlocked {
             Ok(_) | Err(Error::Meta(MetaError::Stale | MetaError::NoVolume)) => flushed,
             Err(error) => {
                 self.0.unlock_failed.store(true, Ordering::Release);

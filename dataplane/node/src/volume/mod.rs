@@ -93,7 +93,10 @@ pub struct Volume(Arc<Shared>);
 
 impl Volume {
     pub(crate) fn load(services: Arc<Services>, id: VolumeId) -> Result<Self> {
-        let info = answer!(services.session.call(|_| Request::GetVolume(id))?, Volume)?;
+        let info = answer!(
+            services.session.call(|ticket| Request::Describe { ticket, volume: id })?,
+            Volume
+        )?;
         let volume = Self(Arc::new(Shared {
             id,
             services,
@@ -180,7 +183,8 @@ impl Volume {
     /// As [`Self::info`], but asks first.
     pub fn usage(&self) -> Result<VolumeInfo> {
         let stamp = self.quota().stamp();
-        let info = answer!(self.session().call(|_| Request::GetVolume(self.id()))?, Volume)?;
+        let describe = |ticket| Request::Describe { ticket, volume: self.id() };
+        let info = answer!(self.session().call(describe)?, Volume)?;
         self.quota().refresh(stamp, info);
         Ok(self.info())
     }

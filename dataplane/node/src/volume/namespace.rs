@@ -35,11 +35,14 @@ fn names(place: Place, ino: Option<Ino>) -> (Ino, Fact) {
 impl Volume {
     pub fn attr(&self, ino: Ino) -> Result<Found> {
         // In this order, a commit in between leaves the size right.
-        let unpublished = self.file(ino).ok().and_then(|file| *file.unpublished.lock());
-        let mut attr = self.committed_attr(ino)?;
+        let look = || {
+            let unpublished = self.file(ino).ok().and_then(|file| *file.unpublished.lock());
+            self.committed_attr(ino).map(|attr| (unpublished, attr))
+        };
+        let (mut unpublished, mut attr) = look()?;
         if unpublished.is_some_and(|appended| appended.is_displaced(attr.size)) {
             match self.flush(ino) {
-                Ok(()) => attr = self.committed_attr(ino)?,
+                Ok(()) => (unpublished, attr) = look()?,
                 Err(error) => tracing::debug!(ino = ino.0, "its writer will be told: {error}"),
             }
         }

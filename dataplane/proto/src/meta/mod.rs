@@ -63,7 +63,12 @@ pub enum Request {
         change: Change,
     },
     /// [`Reply::Done`], once every change so far would survive a power cut.
-    Sync,
+    Sync(Ticket),
+    /// [`Reply::Volume`], for an agent: the ticket keeps an empty database from answering.
+    Describe {
+        ticket: Ticket,
+        volume: VolumeId,
+    },
 }
 
 pub type Response = Result<Reply, MetaError>;

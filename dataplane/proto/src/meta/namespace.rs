@@ -138,6 +138,8 @@ pub enum Change {
     Unlock {
         ino: Ino,
         lock: Lock,
+        /// The asker could not commit its writes to the file. A lapsed lock then stays, to stop them.
+        unpublished: bool,
     },
 }
 

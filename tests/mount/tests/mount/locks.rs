@@ -214,7 +214,10 @@ fn writes_under_a_lapsed_lock_fail_and_never_land() {
         for (kind, file) in KINDS.iter().zip(&here) {
             kind.take(file, F_WRLCK).unwrap();
         }
-        here.iter().for_each(|file| file.write_all_at(b"stale", 0).unwrap());
+        let beside = open_on(a);
+        for file in here.iter().chain(&beside) {
+            file.write_all_at(b"stale", 0).unwrap();
+        }
         signal(cluster.pid(Part::Node(0)), libc::SIGSTOP);
         for (kind, file) in KINDS.iter().zip(&there) {
             kind.take(file, F_WRLCK).unwrap();
@@ -223,9 +226,11 @@ fn writes_under_a_lapsed_lock_fail_and_never_land() {
         }
         signal(cluster.pid(Part::Node(0)), libc::SIGCONT);
 
-        for (kind, file) in KINDS.iter().zip(&here) {
+        for ((kind, file), beside) in KINDS.iter().zip(&here).zip(&beside) {
             assert_eq!(errno(file.sync_all()), Errno::IO, "{kind:?}");
             assert_eq!(errno(kind.take(file, F_UNLCK)), Errno::IO, "{kind:?}");
+            assert_eq!(errno(beside.sync_all()), Errno::IO, "{kind:?}: its writes went too");
+            beside.sync_all().unwrap();
             kind.take(file, F_WRLCK).unwrap();
             let mut found = [0; 5];
             file.read_exact_at(&mut found, 0).unwrap();

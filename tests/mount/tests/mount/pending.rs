@@ -93,6 +93,19 @@ fn a_node_sees_its_own_append_after_another_nodes() {
 }
 
 #[test]
+fn a_node_sees_the_size_of_its_own_append_after_another_nodes_truncate() {
+    on_two_nodes(|_, a, b| {
+        fs::write(a.join("log"), [b'x'; 1000]).unwrap();
+        let (mut log, rotator) = (open_append(a.join("log")), open_rw(b.join("log")));
+        log.write_all(b"0123456789").unwrap();
+        rotator.set_len(0).unwrap();
+        let size = log.metadata().unwrap().len();
+        close(log);
+        assert_eq!(size, text(b.join("log")).len() as u64);
+    });
+}
+
+#[test]
 fn an_append_that_finds_no_room_fails_its_writer_and_no_reader() {
     Cluster::run(2, &format!("{SMALL} --replicas 2"), |cluster| {
         let (a, b) = (&cluster.mounts[0], &cluster.mounts[1]);
