@@ -24,7 +24,7 @@ usage: cargo xtask test [--quick] [SUITE...] [-- FILTER]
        cargo xtask demo
 
 test   installs what is missing, builds once, and runs the suites (default: all)
-       --quick leaves out those that need a lab; FILTER picks tests by name
+       --quick leaves out the labs and posix; FILTER picks tests by name
 soak   runs what is too long for every change: pip install from git, and 100,000 operations of fsx
 demo   trains, checkpoints and resumes a PyTorch job in a three-node cluster";
 

@@ -26,7 +26,7 @@ impl Options {
         if suites.is_empty() {
             suites.extend(SUITES);
         }
-        suites.retain(|suite| !(quick && suite.lab));
+        suites.retain(|suite| suite.quick || !quick);
         ensure!(!suites.is_empty(), "--quick leaves none of these suites");
         Ok(Self { suites, filter })
     }

@@ -19,6 +19,8 @@ const RUN_MINUTES: u64 = 60;
 const BUILD_MINUTES: u64 = 30;
 const INSTALL_MINUTES: u64 = 12;
 const CLEAN_UP_MINUTES: u64 = 2;
+/// A test of mounts can take 1 GiB of memory.
+const MAX_TEST_THREADS: usize = 8;
 
 /// The variables by which tests find the built binaries.
 const BINARIES: [(&str, &str); 3] = [
@@ -143,6 +145,7 @@ impl Run {
             .map(|test| {
                 let mut command = self.command(&test.program);
                 command.current_dir(&test.folder).env("CARGO_MANIFEST_DIR", &test.folder);
+                command.env("RUST_TEST_THREADS", test_threads());
                 let title = format!("tests of {} ({})", test.package, test.name);
                 (title, Step::new(command, minutes(suite.minutes)))
             })
@@ -220,10 +223,13 @@ impl Run {
     }
 }
 
+/// Two for each core, since many tests wait out a lease or a time-out.
+fn test_threads() -> String {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    env::var("RUST_TEST_THREADS").unwrap_or_else(|_| (2 * cores).min(MAX_TEST_THREADS).to_string())
+}
+
 fn obstacle(suite: &Suite) -> Option<String> {
-    if suite.lab && !session::is_root() {
-        return Some("its lab needs root".into());
-    }
     if suite.needs.contains(&suites::ROOT) && !session::is_root() {
         return Some("it needs root".into());
     }

@@ -5,8 +5,8 @@ pub type Line = &'static str;
 
 pub struct Suite {
     pub name: &'static str,
-    /// It needs root, and `--quick` leaves it out.
-    pub lab: bool,
+    /// Whether `--quick` runs it.
+    pub quick: bool,
     /// Files that must exist, programs (with no slash) that must be on PATH, and [`ROOT`].
     pub needs: &'static [&'static str],
     pub install: &'static [Line],
@@ -31,7 +31,7 @@ pub enum Work {
 /// What the `rdma` feature needs to build and to run.
 pub const INSTALL_RDMA: Line = "tests/lab/install apt libclang-14-dev libibverbs-dev librdmacm-dev ibverbs-providers pkg-config";
 
-/// Among a suite's needs: it has no lab, but must run as root all the same.
+/// Among a suite's needs: it must run as root.
 pub const ROOT: &str = "root";
 
 const INSTALL_FUSE: Line = "tests/lab/install apt fuse3";
@@ -39,7 +39,7 @@ const INSTALL_FUSE: Line = "tests/lab/install apt fuse3";
 pub const SUITES: &[Suite] = &[
     Suite {
         name: "lint",
-        lab: false,
+        quick: true,
         needs: &["micromamba"],
         install: &[
             "tests/lab/install apt shellcheck",
@@ -52,7 +52,7 @@ pub const SUITES: &[Suite] = &[
     },
     Suite {
         name: "unit",
-        lab: false,
+        quick: true,
         needs: &[],
         install: &[INSTALL_FUSE, "tests/lab/install apt e2fsprogs"],
         work: Work::OtherPackages,
@@ -61,7 +61,7 @@ pub const SUITES: &[Suite] = &[
     },
     Suite {
         name: "mount",
-        lab: false,
+        quick: true,
         needs: &[ROOT, "/dev/fuse"],
         install: &[INSTALL_FUSE, "tests/lab/install apt pkg-config"],
         work: Work::Packages(&["tierline-keeper", "tierline-csi", "tierline-mount-tests"]),
@@ -72,8 +72,8 @@ pub const SUITES: &[Suite] = &[
     LIBRARY,
     Suite {
         name: "verbs",
-        lab: true,
-        needs: &["micromamba"],
+        quick: false,
+        needs: &[ROOT, "micromamba"],
         install: &["tests/lab/verbs install", "tests/lab/image install"],
         work: Work::Script("tests/verbs/run"),
         minutes: 12,
@@ -84,7 +84,7 @@ pub const SUITES: &[Suite] = &[
 
 const POSIX: Suite = Suite {
     name: "posix",
-    lab: false,
+    quick: false,
     needs: &[ROOT, "/dev/fuse", "micromamba"],
     install: &["tests/posix/install"],
     work: Work::Script("tests/posix/run"),
@@ -97,7 +97,7 @@ pub const SOAK: Suite =
 
 const LIBRARY: Suite = Suite {
     name: "library",
-    lab: false,
+    quick: true,
     needs: &["/dev/fuse", "micromamba"],
     install: &[INSTALL_FUSE, "tests/library/install"],
     work: Work::Script("tests/library/run"),
@@ -114,8 +114,8 @@ pub const FROM_GIT: Suite = Suite {
 
 const CLUSTER: Suite = Suite {
     name: "cluster",
-    lab: true,
-    needs: &["micromamba", "/dev/fuse"],
+    quick: false,
+    needs: &[ROOT, "micromamba", "/dev/fuse"],
     install: &["tests/lab/cluster install", "tests/lab/image install", "tests/lab/python-env"],
     work: Work::Script("tests/cluster/run"),
     minutes: 15,

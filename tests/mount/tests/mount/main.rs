@@ -5,6 +5,7 @@
 
 mod harness;
 
+mod absence;
 mod bad_input;
 mod capacity;
 mod coherence;
