@@ -217,7 +217,6 @@ impl Mount {
             Ok(self.handles.lock().record(Record::Unlocked(locker))?)
         };
         // One's failure to publish must not leave the others locked.
-        let outcomes: Vec<_> = lockers.into_iter().map(end).collect();
-        outcomes.into_iter().collect()
+        lockers.into_iter().map(end).fold(Ok(()), Result::and)
     }
 }

@@ -135,8 +135,9 @@ impl Mount {
     /// Comes with each `close` of each duplicate, and decides its result.
     pub fn flush(&self, ino: Ino, fh: u64, owner: u64) -> Result<()> {
         self.cache.confirm(fh);
+        let handle = self.handles.lock().table.get(fh);
         // Another handle's writes are not a reader's to publish, or to hear the failure of.
-        let reads_only = self.handles.lock().table.get(fh).is_some_and(|handle| !handle.writable);
+        let reads_only = handle.is_some_and(|handle| !handle.writable);
         let flushed = if reads_only { Ok(()) } else { self.volume.flush(ino) };
         let unlocked = self.unlock_owner(ino, owner);
         if flushed.is_ok() {
@@ -144,7 +145,6 @@ impl Mount {
         } else {
             self.handles.note_refused(fh);
             // The page cache may hold bytes that were never stored.
-            let handle = self.handles.lock().table.get(fh);
             handle.inspect(|handle| self.cache.forget(handle.node));
         }
         let dropped = self.handles.report_dropped_writes(fh);

@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 use tierline_control::{CallError, MetaClient};
-use tierline_proto::{Join, Joined, MetaError, Reply, Request, RequestId, Ticket, VolumeId};
+use tierline_proto::{
+    Join, Joined, MetaError, Reply, Request, RequestId, Ticket, VolumeId, VolumeInfo,
+};
 
 use crate::cache::Cache;
 use crate::patience::{self, Patience};
@@ -127,6 +129,10 @@ impl Session {
 
     pub fn call(&self, request: impl Fn(Ticket) -> Request) -> Result<Reply> {
         persevere(|| self.try_call(&request), |_| self.has_left())
+    }
+
+    pub fn describe(&self, volume: VolumeId) -> Result<VolumeInfo> {
+        answer!(self.call(|ticket| Request::Describe { ticket, volume })?, Volume)
     }
 
     /// Extends the leases of `ticket`, unless another has replaced it.

@@ -22,6 +22,7 @@ class Held(NamedTuple):
 
 
 def _name(path: Path) -> str:
+    """mypy cannot pick an overload of `fspath` for `P`."""
     return os.fspath(path)
 
 

@@ -131,9 +131,8 @@ impl Volume {
 
     /// Tries every file, and returns the first failure.
     pub(super) fn finish_closed_files(&self) -> Result<()> {
-        let outcomes: Vec<_> =
-            self.open_files(Handles::is_unfinished).iter().map(|file| self.finish(file)).collect();
-        outcomes.into_iter().collect()
+        let unfinished = self.open_files(Handles::is_unfinished);
+        unfinished.iter().map(|file| self.finish(file)).fold(Ok(()), Result::and)
     }
 
     /// Replays the journals that an earlier agent left.

@@ -39,8 +39,7 @@ impl Volume {
         // One file's failure to publish must not leave the others locked.
         let unheld = held.into_iter().filter(|(ino, _)| !self.is_open(*ino));
         let release = |(ino, lock)| self.unlock(self.session().next_request(), ino, lock);
-        let outcomes: Vec<_> = unheld.map(release).collect();
-        outcomes.into_iter().collect()
+        unheld.map(release).fold(Ok(()), Result::and)
     }
 
     /// Returns false if another owner's lock stands in the way. Before the new holder hears of its

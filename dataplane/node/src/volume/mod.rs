@@ -93,10 +93,7 @@ pub struct Volume(Arc<Shared>);
 
 impl Volume {
     pub(crate) fn load(services: Arc<Services>, id: VolumeId) -> Result<Self> {
-        let info = answer!(
-            services.session.call(|ticket| Request::Describe { ticket, volume: id })?,
-            Volume
-        )?;
+        let info = services.session.describe(id)?;
         let volume = Self(Arc::new(Shared {
             id,
             services,
@@ -183,8 +180,7 @@ impl Volume {
     /// As [`Self::info`], but asks first.
     pub fn usage(&self) -> Result<VolumeInfo> {
         let stamp = self.quota().stamp();
-        let describe = |ticket| Request::Describe { ticket, volume: self.id() };
-        let info = answer!(self.session().call(describe)?, Volume)?;
+        let info = self.session().describe(self.id())?;
         self.quota().refresh(stamp, info);
         Ok(self.info())
     }
